@@ -1,0 +1,1 @@
+"""The two ways to hold the parts, behind one interface of collectives."""

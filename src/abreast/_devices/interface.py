@@ -1,0 +1,23 @@
+"""What split tensors need from whatever holds their parts."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+
+class Devices(ABC):
+    """`count` devices, of which this process holds those in `held`. A list of parts has one for each of `held`."""
+
+    def __init__(self, count: int, held: tuple[int, ...]) -> None:
+        self.count = count
+        self.held = held
+        self.digest = 0  # of every operator that has run split; equal in all processes while they agree
+
+    @abstractmethod
+    def all_reduce(self, parts: Sequence[Tensor]) -> Callable[[], object]:
+        """Start to add every device's flat part into `parts[0]`. Returns the function that waits for the sum."""
+
+    @abstractmethod
+    def all_gather(self, parts: Sequence[Tensor], lengths: Sequence[int]) -> Sequence[Tensor]:
+        """Every device's flat part, given how many elements each has."""

@@ -1,0 +1,25 @@
+"""One process that holds every part."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from abreast._devices.interface import Devices
+
+
+class OneProcess(Devices):
+    """All parts lie on the device of the tensor that they were cut from."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__(count, tuple(range(count)))
+
+    def all_reduce(self, parts: Sequence[Tensor]) -> Callable[[], object]:
+        def add() -> None:
+            for part in parts[1:]:
+                parts[0].add_(part)
+
+        # Adding only when asked makes a forgotten wait as wrong here as it is on ranks.
+        return add
+
+    def all_gather(self, parts: Sequence[Tensor], lengths: Sequence[int]) -> Sequence[Tensor]:
+        return parts

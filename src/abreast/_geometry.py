@@ -1,0 +1,137 @@
+"""Where a tensor's rows lie, worked out from sizes and strides alone.
+
+A `Cut` divides an axis among the devices. `Bands` divide a storage's bytes. A view finds its cut from its
+storage's bands, so one function, `locate`, serves every view operator.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from math import prod
+from typing import NamedTuple
+
+from torch import Tensor
+
+Shape = tuple[int, ...]
+
+
+class Cut(NamedTuple):
+    """Device d holds the rows from bounds[d] up to bounds[d + 1], in each of `repeats` stretches of the axis.
+
+    A [T, B] tensor that is cut along B and viewed as [T * B] has T stretches.
+    """
+
+    bounds: Shape
+    repeats: int = 1
+
+    @classmethod
+    def even(cls, length: int, devices: int) -> "Cut":
+        share, extra = divmod(length, devices)
+        return cls((0, *accumulate(share + (device < extra) for device in range(devices))))
+
+    @property
+    def length(self) -> int:
+        return self.repeats * self.bounds[-1]
+
+    def rows(self, device: int) -> int:
+        return self.repeats * (self.bounds[device + 1] - self.bounds[device])
+
+
+class Bands(NamedTuple):
+    """In each of a storage's `periods` periods, device d holds the bytes from bounds[d] up to bounds[d + 1]."""
+
+    bounds: Shape
+    periods: int
+
+    @property
+    def period(self) -> int:
+        return self.bounds[-1]
+
+    def width(self, device: int) -> int:
+        return self.bounds[device + 1] - self.bounds[device]
+
+
+class Window(NamedTuple):
+    """The arguments of `as_strided`, in elements."""
+
+    size: Shape
+    stride: Shape
+    offset: int = 0
+
+
+def locate(window: Window, itemsize: int, bands: Bands) -> tuple[int, Cut] | None:
+    """The axis of a view that carries its storage's split, and its cut. None if no single axis does."""
+    if 0 in window.size or any(bound % itemsize for bound in bands.bounds):
+        return None
+    period = bands.period // itemsize
+    bounds = [bound // itemsize for bound in bands.bounds]
+    # An axis that steps by whole periods stays on its device. Of the others, only the widest can cross devices.
+    inner = [axis for axis, step in enumerate(window.stride) if window.size[axis] > 1 and step % period]
+    if not inner:
+        return None
+    axis = max(inner, key=window.stride.__getitem__)
+    step = window.stride[axis]
+    reach = window.offset % period + sum((window.size[a] - 1) * window.stride[a] for a in inner if a != axis)
+    repeats, left_over = divmod(window.size[axis] * step, period)
+    if reach >= step or left_over or any(bound % step for bound in bounds):
+        return None
+    return axis, Cut(tuple(bound // step for bound in bounds), repeats)
+
+
+def local_window(window: Window, axis: int, cut: Cut, device: int) -> Window:
+    """Where a located view's rows lie in one device's part of the storage."""
+    period = cut.bounds[-1] * window.stride[axis]
+    width = (cut.bounds[device + 1] - cut.bounds[device]) * window.stride[axis]
+    return Window(
+        resized(window.size, axis, cut.rows(device)),
+        tuple(step if step % period else step // period * width for step in window.stride),
+        window.offset // period * width + window.offset % period,
+    )
+
+
+def resized(size: Sequence[int], axis: int, length: int) -> Shape:
+    return (*size[:axis], length, *size[axis + 1 :])
+
+
+def memory_order(stride: Sequence[int]) -> list[int]:
+    """The axes from the outermost to the innermost."""
+    return sorted(range(len(stride)), key=lambda axis: -stride[axis])
+
+
+def packed(size: Sequence[int], stride: Sequence[int]) -> Shape:
+    """Strides in the same memory order, with no gaps and no overlaps."""
+    result, step = list(stride), 1
+    for axis in reversed(memory_order(stride)):
+        result[axis] = step
+        step *= size[axis]
+    return tuple(result)
+
+
+def is_dense(size: Sequence[int], stride: Sequence[int]) -> bool:
+    return all(n == 1 or a == b for n, a, b in zip(size, stride, packed(size, stride), strict=True))
+
+
+def stretched(size: Sequence[int], stride: Sequence[int], axis: int, length: int) -> Window:
+    """A dense tensor of the same memory order, with another length along an axis that has at least two rows."""
+    if not is_dense(size, stride):
+        stride = packed(size, stride)
+    extent = size[axis] * stride[axis]
+    scaled = tuple(step if step % extent else step // size[axis] * length for step in stride)
+    return Window(resized(size, axis, length), scaled)
+
+
+def bands_of(window: Window, itemsize: int, axis: int, cut: Cut) -> Bands:
+    """The bands that give a dense tensor this cut."""
+    step = window.stride[axis]
+    return Bands(tuple(bound * step * itemsize for bound in cut.bounds), prod(window.size) // (cut.bounds[-1] * step))
+
+
+def own_rows(whole: Tensor, axis: int, cut: Cut, device: int) -> Tensor:
+    start, stop = cut.bounds[device : device + 2]
+    if cut.repeats == 1:
+        return whole.narrow(axis, start, stop - start)
+    return whole.unflatten(axis, (cut.repeats, -1)).narrow(axis + 1, start, stop - start).flatten(axis, axis + 1)
+
+
+def flat(dense: Tensor) -> Tensor:
+    """A dense tensor's elements in the order of its memory."""
+    return dense.as_strided((dense.numel(),), (1,))

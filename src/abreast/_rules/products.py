@@ -1,0 +1,14 @@
+"""Matrix products and distances."""
+
+from abreast._rules.notation import rule
+from abreast._rules.operators import aten
+
+rule(aten.dot, "k, k -> sum")
+rule(aten.mv, "m k, k -> m")
+rule(aten.mm, "m k, k n -> m n")
+rule(aten.bmm, "b m k, b k n -> b m n")
+rule([aten.addmv, aten.addmv_], "* m, m k, k -> m", addends=["self"])
+rule([aten.addmm, aten.addmm_], "* m n, m k, k n -> m n", addends=["self"])
+rule([aten.baddbmm, aten.baddbmm_], "* b m n, b m k, b k n -> b m n", addends=["self"])
+
+rule(aten._euclidean_dist, "* m _, * n _ -> * m n")

@@ -1,0 +1,70 @@
+"""All that planning needs to know about a split tensor, as one object that hashes by identity."""
+
+import functools
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from abreast import _torch
+from abreast._geometry import Bands, Cut, Window, bands_of, local_window, locate
+
+if TYPE_CHECKING:
+    from abreast._split.session import Session
+
+
+class Element(NamedTuple):
+    """How a tensor reads its storage's bytes."""
+
+    dtype: torch.dtype
+    device: torch.device
+    conjugate: bool = False
+    negative: bool = False
+
+    def view(self, memory: Tensor, window: Window) -> Tensor:
+        """A plain tensor over `memory`, a dense tensor from whose start the window counts."""
+        if memory.dtype is self.dtype:
+            view = memory.as_strided(window.size, window.stride, memory.storage_offset() + window.offset)
+        else:
+            start = memory.storage_offset() * memory.itemsize // self.dtype.itemsize
+            view = memory.new_empty(0, dtype=self.dtype)
+            view.set_(memory.untyped_storage(), start + window.offset, window.size, window.stride)
+        if self.conjugate or self.negative:
+            _torch.set_lazy_bits(view, self.conjugate, self.negative)
+        return view
+
+
+class PerDevice(NamedTuple):
+    """How the operator that made a per-device tensor was split. Its backward must be split in the same way."""
+
+    label: Hashable
+    cut: Cut
+
+
+class Layout:
+    """`held_as` tells the storage's kind: bands for rows, `PerDevice`, or None for a sum."""
+
+    __slots__ = ("arguments", "axis", "cut", "element", "held_as", "session", "window", "windows")
+
+    def __init__(self, session: "Session", window: Window, element: Element, held_as: Bands | PerDevice | None) -> None:
+        self.session = session
+        self.window = window
+        self.element = element
+        self.held_as = held_as
+        self.arguments = (*window, None, element.dtype, torch.strided, element.device)  # those of `make_wrapper`
+        self.axis: int | None = None  # set, with the cut and each held device's window, if one axis carries the split
+        self.cut: Cut | None = None
+        self.windows: list[Window] = []
+        if isinstance(held_as, Bands) and (found := locate(window, element.dtype.itemsize, held_as)):
+            self.axis, self.cut = found
+            self.windows = [local_window(window, *found, device) for device in session.devices.held]
+
+
+# Sharing equal layouts lets like layers share their plans. A layout that has dropped out only costs a new plan.
+layout_of = functools.lru_cache(maxsize=8192)(Layout)
+
+
+def cut_layout(session: "Session", window: Window, element: Element, axis: int, cut: Cut) -> Layout:
+    """The layout of a new dense tensor with this cut."""
+    return layout_of(session, window, element, bands_of(window, element.dtype.itemsize, axis, cut))

@@ -1,0 +1,52 @@
+"""A count of the work that was split, and of what was gathered and why."""
+
+from collections import Counter
+from enum import Enum
+from typing import NamedTuple
+
+from abreast._frames import Line, user_line
+
+
+class Reason(Enum):
+    NO_RULE = "abreast has no rule for this operator"
+    MIXES_ROWS = "it needs rows that lie on other devices"
+    OTHER_CUT = "its arguments are split in different ways"
+    VIEW = "it reads a slice or view that cuts across the devices' rows"
+    WRITES_WHOLE = "it writes into a tensor that every device holds whole"
+    SAME_DROPOUT = "--same-dropout needs one device's random draws"
+    LEAVES_TORCH = "the values leave PyTorch's operators"
+    ASKED = "abreast.whole() asked for it"
+    GRADIENT = "a parameter's gradient must be whole"
+
+    ONE_ROW = "its input has a single row"
+    NO_WEIGHT = "no weight has met its inputs"
+    UNUSUAL_INPUT = "its input is a tensor subclass, sparse, traced or transformed"
+    GATHERED_AT_ONCE = "its result was gathered when it was split"
+
+    @property
+    def blames_axis(self) -> bool:
+        """Whether a cut along another axis might have avoided the gather."""
+        return self in (Reason.MIXES_ROWS, Reason.OTHER_CUT, Reason.VIEW)
+
+
+class Why(NamedTuple):
+    operator: str
+    reason: Reason
+
+
+class Tally:
+    """Work is counted in multiply-adds of forward passes."""
+
+    def __init__(self) -> None:
+        self.split_work = 0
+        self.whole_work: Counter[tuple[Line, Why]] = Counter()
+        self.gathers: Counter[tuple[Line, Why]] = Counter()
+        self.gathered_bytes: Counter[tuple[Line, Why]] = Counter()
+
+    def ran_whole(self, why: Why, work: int) -> None:
+        self.whole_work[user_line(), why] += work
+
+    def gathered(self, why: Why, nbytes: int) -> None:
+        place = user_line(), why
+        self.gathers[place] += 1
+        self.gathered_bytes[place] += nbytes

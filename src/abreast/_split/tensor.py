@@ -1,0 +1,158 @@
+"""The split tensor: it has the whole shape and strides, and its storage holds only this process's parts.
+
+It lives beneath autograd, so hooks, custom Functions, checkpointing and gradients of any order need no code here.
+What this class does define is every method that reaches a tensor's memory without going through an operator.
+"""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast import _torch
+from abreast._geometry import Window
+from abreast._split.layout import Element, Layout, layout_of
+from abreast._split.storage import RowStorage, Storage, SumStorage
+from abreast._split.tally import Reason, Why
+
+
+def _on_whole(name: str, *, shares_memory: bool) -> Callable[..., Any]:
+    """The plain tensor's method of this name, on the whole values."""
+    why = Why(f"Tensor.{name}", Reason.LEAVES_TORCH)
+
+    def method(self: "SplitTensor", *args: Any, **kwargs: Any) -> Any:
+        plain = exposed(self, why) if shares_memory else values(self, why).detach()
+        return getattr(plain.requires_grad_(self.requires_grad), name)(*args, **kwargs)
+
+    return method
+
+
+class SplitTensor(Tensor):
+    __slots__ = ("split_layout", "split_parts", "split_storage")
+    split_layout: Layout
+    split_storage: Storage
+    split_parts: list[Tensor] | None  # this view of each part, once an operator has needed it
+
+    __torch_function__ = _torch.no_torch_function
+    # `__torch_dispatch__` is set by the dispatch module, which needs this class.
+
+    tolist = _on_whole("tolist", shares_memory=False)
+    numpy = _on_whole("numpy", shares_memory=True)
+    data_ptr = _on_whole("data_ptr", shares_memory=True)
+    untyped_storage = _on_whole("untyped_storage", shares_memory=True)
+    __dlpack__ = _on_whole("__dlpack__", shares_memory=True)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        text = repr(values(self, Why("print", Reason.LEAVES_TORCH)))
+        if self.grad_fn is not None:
+            return f"{text[:-1]}, grad_fn=<{type(self.grad_fn).__name__}>)"
+        return f"{text[:-1]}, requires_grad=True)" if self.requires_grad else text
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec) if self.dim() == 0 else object.__format__(self, format_spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._as_leaf(Why("pickle", Reason.LEAVES_TORCH)).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if not self.is_leaf:
+            return super().__deepcopy__(memo)  # raises
+        plain = self._as_leaf(Why("deepcopy", Reason.LEAVES_TORCH))
+        plain.grad = self.grad
+        return copy.deepcopy(plain, memo)
+
+    def _as_leaf(self, why: Why) -> Tensor:
+        plain = values(self, why).detach().requires_grad_(self.requires_grad)
+        vars(plain).update(vars(self))
+        # This is how `nn.Parameter` marks a tensor of a class that it does not know.
+        return torch.nn.Parameter(plain, self.requires_grad) if vars(plain).pop("_is_param", False) else plain
+
+    def as_subclass(self, cls: Any) -> Any:
+        return (
+            self if cls is Tensor else gathered(self, Why("Tensor.as_subclass", Reason.LEAVES_TORCH)).as_subclass(cls)
+        )
+
+
+def wrap(layout: Layout, storage: Storage, parts: list[Tensor] | None = None) -> SplitTensor:
+    tensor: SplitTensor = _torch.make_wrapper(SplitTensor, *layout.arguments)
+    tensor.split_layout = layout
+    tensor.split_storage = storage
+    tensor.split_parts = parts
+    return tensor
+
+
+def is_split(tensor: object) -> bool:
+    """Whether one axis of this tensor is divided among the devices."""
+    return type(tensor) is SplitTensor and tensor.split_layout.axis is not None
+
+
+def parts_of(tensor: SplitTensor) -> list[Tensor]:
+    """This process's rows of a tensor that `is_split`."""
+    storage: RowStorage = tensor.split_storage  # type: ignore[assignment]
+    if storage.exposed:
+        storage.whole_was_written()
+    parts = tensor.split_parts
+    if parts is None:
+        layout = tensor.split_layout
+        parts = tensor.split_parts = list(map(layout.element.view, storage.parts, layout.windows))
+    return parts
+
+
+def values(tensor: Tensor, why: Why) -> Tensor:
+    """A plain tensor with the whole values, outside autograd. To write to it, see `Storage.whole_was_written`."""
+    if type(tensor) is not SplitTensor:
+        return tensor
+    layout = tensor.split_layout
+    if 0 in layout.window.size:
+        return blank_like(tensor)
+    return layout.element.view(tensor.split_storage.whole(why), layout.window)
+
+
+def exposed(tensor: SplitTensor, why: Why) -> Tensor:
+    """A plain tensor, outside autograd, that shares its memory with this one from now on."""
+    layout = tensor.split_layout
+    return layout.element.view(tensor.split_storage.expose(why), layout.window).detach()
+
+
+def blank_like(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+
+
+def gathered(tensor: SplitTensor, why: Why) -> Tensor:
+    """A plain copy, through which gradients flow."""
+    values(tensor, why)  # so that the gather is put down to `why`, and not to `copy_`
+    return torch.empty_like(blank_like(tensor)).copy_(tensor)
+
+
+def rebind(tensor: SplitTensor, other: SplitTensor) -> None:
+    """Give `tensor` the shape and storage of `other`."""
+    _torch.data_property.__set__(tensor, other)
+    tensor.split_layout = other.split_layout
+    tensor.split_storage = other.split_storage
+    tensor.split_parts = other.split_parts
+
+
+def rebind_to_plain(tensor: SplitTensor, plain: Tensor) -> None:
+    """Make `tensor` whole, with the shape and memory of `plain`."""
+    session = tensor.split_layout.session
+    storage = SumStorage(session, [], plain.dtype)
+    storage.total = plain.new_empty(0).set_(plain.untyped_storage())
+    window = Window(tuple(plain.shape), plain.stride(), int(plain.storage_offset()))
+    rebind(tensor, wrap(layout_of(session, window, Element(plain.dtype, plain.device), None), storage))
+
+
+def _set_data(tensor: Tensor, data: Tensor) -> None:
+    if type(tensor) is not SplitTensor:
+        plain = exposed(data, Why("Tensor.data", Reason.WRITES_WHOLE)) if type(data) is SplitTensor else data
+        _torch.data_property.__set__(tensor, plain)
+    elif type(data) is SplitTensor:
+        rebind(tensor, data)
+    else:
+        rebind_to_plain(tensor, data.detach())
+
+
+# Stands in for `Tensor.data`, whose own setter swaps sizes and pointers behind the dispatcher's back.
+data_property = property(_torch.data_property.__get__, _set_data)
+SplitTensor.data = data_property  # type: ignore[assignment]

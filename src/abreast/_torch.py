@@ -1,0 +1,106 @@
+"""Every private torch API that abreast touches, so that a new torch release breaks one file and its tests.
+
+Operator names (`aten._softmax`) are not listed here: they belong to the rules.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload as OpOverload
+from torch._ops import OpOverloadPacket as OpOverloadPacket
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+_C: Any = torch._C
+
+# Tensors
+
+make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
+no_torch_function: Any = _C._disabled_torch_function_impl
+data_property: Any = _C.TensorBase.data
+transforms_are_active: Callable[[], bool] = _C._are_functorch_transforms_active
+add_each: Callable[..., Any] = torch._foreach_add_
+copy_each: Callable[..., Any] = torch._foreach_copy_
+
+
+def set_lazy_bits(tensor: Tensor, conjugate: bool, negative: bool) -> None:
+    _C._set_conj(tensor, conjugate)
+    _C._set_neg(tensor, negative)
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    """The tensor that `tensor` is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def has_gradient_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+# Operators
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def kernel(op: OpOverload) -> Callable[..., Any]:
+    """Calls `op`, without the Python frame of `OpOverload.__call__`."""
+    return op._op
+
+
+def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
+    """What spells `op` in terms of other operators, if no device has a kernel of its own for it."""
+    name, keys = op.name(), _C.DispatchKey
+    if not _C._dispatch_has_kernel(name) or not op.has_kernel_for_dispatch_key(keys.CompositeImplicitAutograd):
+        return None
+    if op.has_kernel_for_dispatch_key(keys.CPU) or op.has_kernel_for_dispatch_key(keys.CUDA):
+        return None
+    return lambda *args, **kwargs: op._op_dk(keys.CompositeImplicitAutograd, *args, **kwargs)
+
+
+# Autograd
+
+AccumulateGrad: type = _C._functions.AccumulateGrad
+running_node: Callable[[], Any] = _C._current_autograd_node
+backward_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside backward
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def forward_clock() -> int:
+    """How many autograd nodes had been made when the running code first ran: now, or before, if it is recomputed."""
+    node = running_node()
+    return int(torch.autograd._get_sequence_nr() if node is None else node._sequence_nr())
+
+
+# Intercepting chosen operators. A dispatch mode would cost every operator a trip to Python. This dispatch key
+# lies above autocast and autograd and has no use in torch, so every other operator falls through it in C++.
+
+_KEY_NAME = "TESTING_ONLY_GenericMode"
+_KEY = _C._parse_dispatch_key(_KEY_NAME)
+_KEY_SET = _C.DispatchKeySet(_KEY)
+
+
+@contextmanager
+def intercepting(handlers: Mapping[OpOverload, Callable[..., Any]]) -> Iterator[None]:
+    """Send calls of these operators to their handlers, on this thread and in the backward passes that it starts."""
+    with ExitStack() as stack:
+        others, chosen = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+        stack.callback(others._destroy)
+        stack.callback(chosen._destroy)
+        others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+        for op, handler in handlers.items():
+            chosen.impl(op, handler, _KEY_NAME)
+        stack.enter_context(_C._IncludeDispatchKeyGuard(_KEY))
+        yield
+
+
+def not_intercepting() -> Any:
+    """A context in which a handler can call its own operator."""
+    return _C._ExcludeDispatchKeyGuard(_KEY_SET)
