@@ -22,7 +22,12 @@ class Line(NamedTuple):
     def __str__(self) -> str:
         path = Path(self.file)
         shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-        return f"{shown}:{self.number}"
+        return f"{printable(str(shown))}:{self.number}"
+
+
+def printable(text: str) -> str:
+    """Control characters in a name must not reach the terminal as commands."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def is_own(file: str) -> bool:

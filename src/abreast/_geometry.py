@@ -9,6 +9,7 @@ from itertools import accumulate
 from math import prod
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 Shape = tuple[int, ...]
@@ -56,6 +57,10 @@ class Window(NamedTuple):
     size: Shape
     stride: Shape
     offset: int = 0
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Window":
+        return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
 
 def locate(window: Window, itemsize: int, bands: Bands) -> tuple[int, Cut] | None:
@@ -135,3 +140,8 @@ def own_rows(whole: Tensor, axis: int, cut: Cut, device: int) -> Tensor:
 def flat(dense: Tensor) -> Tensor:
     """A dense tensor's elements in the order of its memory."""
     return dense.as_strided((dense.numel(),), (1,))
+
+
+def blank_like(tensor: Tensor) -> Tensor:
+    """Unlike `empty_like`, it keeps gaps and overlaps, on which a result's strides and the order of draws depend."""
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)

@@ -22,13 +22,16 @@ make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 no_torch_function: Any = _C._disabled_torch_function_impl
 data_property: Any = _C.TensorBase.data
 transforms_are_active: Callable[[], bool] = _C._are_functorch_transforms_active
-add_each: Callable[..., Any] = torch._foreach_add_
 copy_each: Callable[..., Any] = torch._foreach_copy_
 
 
 def set_lazy_bits(tensor: Tensor, conjugate: bool, negative: bool) -> None:
     _C._set_conj(tensor, conjugate)
     _C._set_neg(tensor, negative)
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    return bool(_C._dispatch_keys(tensor).has(_C.DispatchKey.Python))
 
 
 def view_base(tensor: Tensor) -> Tensor:
@@ -64,6 +67,7 @@ def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
 
 # Autograd
 
+beneath_autograd: Callable[[], Any] = _C._AutoDispatchBelowADInplaceOrView
 AccumulateGrad: type = _C._functions.AccumulateGrad
 running_node: Callable[[], Any] = _C._current_autograd_node
 backward_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside backward

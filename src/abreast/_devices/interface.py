@@ -9,7 +9,8 @@ from torch import Tensor
 class Devices(ABC):
     """`count` devices, of which this process holds those in `held`. A list of parts has one for each of `held`."""
 
-    def __init__(self, count: int, held: tuple[int, ...]) -> None:
+    def __init__(self, count: int, held: tuple[int, ...], description: str) -> None:
+        self.description = description
         self.count = count
         self.held = held
         self.digest = 0  # of every operator that has run split; equal in all processes while they agree
@@ -21,3 +22,6 @@ class Devices(ABC):
     @abstractmethod
     def all_gather(self, parts: Sequence[Tensor], lengths: Sequence[int]) -> Sequence[Tensor]:
         """Every device's flat part, given how many elements each has."""
+
+    def kernel_failed(self, operator: str, error: Exception) -> None:  # noqa: B027
+        """Say that an operator raised on this process's part, which it may not have done on the others'."""

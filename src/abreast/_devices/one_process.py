@@ -11,7 +11,7 @@ class OneProcess(Devices):
     """All parts lie on the device of the tensor that they were cut from."""
 
     def __init__(self, count: int) -> None:
-        super().__init__(count, tuple(range(count)))
+        super().__init__(count, tuple(range(count)), f"{count} parts in one process")
 
     def all_reduce(self, parts: Sequence[Tensor]) -> Callable[[], object]:
         def add() -> None:

@@ -29,7 +29,7 @@ LINEAR.add(
     lambda call, _: Linear(("self",)) if call.get("dtype") in (None, call.self.dtype) and _stays(call) else None,
 )
 LINEAR.add([aten.sum, aten.mean], lambda call, _: Linear(("self",)) if call.dtype is None else None)
-LINEAR.add([aten.slice_backward, aten.select_backward], lambda call, _: Linear(("grad_output",)))
+LINEAR.add(named("slice_backward select_backward embedding_dense_backward"), lambda call, _: Linear(("grad_output",)))
 LINEAR.add([aten.cat, aten.stack], lambda call, _: Linear(("tensors",)) if _alike(call.tensors) else None)
 LINEAR.add(round_sum, lambda call, _: Linear(("self",), call.dtype))
 

@@ -12,7 +12,11 @@ from abreast._torch import OpOverload
 aten: Any = torch.ops.aten
 
 # Schemas leave these out.
-_UNDECLARED_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes}
+_UNDECLARED_VIEWS = {
+    aten._unsafe_view: aten.view,
+    aten.unsafe_split: aten.split,
+    aten.unsafe_split_with_sizes: aten.split_with_sizes,
+}
 _UNDECLARED_WRITES = {aten.native_batch_norm, aten.cudnn_batch_norm, aten.batch_norm_update_stats}
 
 
@@ -32,6 +36,13 @@ class Operator:
         self.tensor_names = [argument.name for argument in schema.arguments if "Tensor" in str(argument.type)]
         self.written = {a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write}
         self.maybe_written = {"running_mean", "running_var"} if self.packet in _UNDECLARED_WRITES else set()
+
+    @property
+    def plain_view(self) -> Any:
+        """The ordinary view that an unsafe or in-place one amounts to."""
+        if self.changes_shape:
+            return getattr(aten, self.packet.__name__.removesuffix("_"))
+        return _UNDECLARED_VIEWS.get(self.packet, self.kernel)
 
 
 operator_of = functools.cache(Operator)

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from abreast._geometry import blank_like
 from abreast._rules.notation import Table, composition_for, rule
 from abreast._rules.operators import Call, aten
 
@@ -16,23 +16,18 @@ _FILLS = [aten.bernoulli_.float, aten.normal_, aten.uniform_, aten.random_, aten
 _FILLS += [aten.cauchy_, aten.geometric_]
 
 
-def _blank(like: Tensor) -> Tensor:
-    """The order in which a kernel draws can depend on the strides."""
-    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
-
-
 def _rows_of(drawn: Tensor, like: Tensor) -> Tensor:
     return like.new_empty_strided(drawn.shape, drawn.stride(), dtype=drawn.dtype, device=drawn.device).copy_(drawn)
 
 
 @composition_for(_FILLS)
 def fill(call: Call) -> Any:
-    return call.self.copy_(call.again(self=_blank(call.self)))
+    return call.self.copy_(call.again(self=blank_like(call.self)))
 
 
 @composition_for([aten.rand_like, aten.randn_like, aten.randint_like, aten.bernoulli.p])
 def draw_like(call: Call) -> Any:
-    return _rows_of(call.again(self=_blank(call.self)), call.self)
+    return _rows_of(call.again(self=blank_like(call.self)), call.self)
 
 
 # On the CPU, dropout is `bernoulli_` and a product.
@@ -43,5 +38,5 @@ DROPOUT.add(aten.native_dropout, lambda call: call.train is not False)
 
 @composition_for(aten.native_dropout)
 def same_dropout(call: Call) -> Any:
-    mask = _rows_of(call.again(input=_blank(call.input))[1], call.input)
+    mask = _rows_of(call.again(input=blank_like(call.input))[1], call.input)
     return aten.native_dropout_backward(call.input, mask, 0.0 if call.p == 1 else 1 / (1 - call.p)), mask

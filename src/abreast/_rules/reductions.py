@@ -55,7 +55,7 @@ def total(call: Call) -> Axes:
 @own_operator("(Tensor self, ScalarType dtype) -> Tensor")
 def round_sum(self: Tensor, dtype: torch.dtype) -> Tensor:
     """A cast that leaves a pending sum's terms in the wider type until they have been added."""
-    return self.to(dtype)
+    return self.to(dtype, copy=True)
 
 
 def _wide_sum(call: Call, divisor: int = 1) -> Tensor:

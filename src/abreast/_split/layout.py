@@ -22,6 +22,10 @@ class Element(NamedTuple):
     conjugate: bool = False
     negative: bool = False
 
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Element":
+        return cls(tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg())
+
     def view(self, memory: Tensor, window: Window) -> Tensor:
         """A plain tensor over `memory`, a dense tensor from whose start the window counts."""
         if memory.dtype is self.dtype:
@@ -45,13 +49,14 @@ class PerDevice(NamedTuple):
 class Layout:
     """`held_as` tells the storage's kind: bands for rows, `PerDevice`, or None for a sum."""
 
-    __slots__ = ("arguments", "axis", "cut", "element", "held_as", "session", "window", "windows")
+    __slots__ = ("arguments", "axis", "cut", "element", "held_as", "is_lazy", "session", "window", "windows")
 
     def __init__(self, session: "Session", window: Window, element: Element, held_as: Bands | PerDevice | None) -> None:
         self.session = session
         self.window = window
         self.element = element
         self.held_as = held_as
+        self.is_lazy = element.conjugate or element.negative
         self.arguments = (*window, None, element.dtype, torch.strided, element.device)  # those of `make_wrapper`
         self.axis: int | None = None  # set, with the cut and each held device's window, if one axis carries the split
         self.cut: Cut | None = None

@@ -116,7 +116,8 @@ class SumStorage(Storage):
 
     def whole(self, why: Why) -> Tensor:
         if self.total is None:
-            (self.reduction or Reduction([self])).finish()
+            with _torch.beneath_autograd():  # terms made in inference mode are added in place outside it too
+                (self.reduction or Reduction([self])).finish()
         assert self.total is not None
         return self.total
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
-from abreast._geometry import Window
+from abreast._geometry import Window, blank_like
 from abreast._split.layout import Element, Layout, layout_of
 from abreast._split.storage import RowStorage, Storage, SumStorage
 from abreast._split.tally import Reason, Why
@@ -80,12 +80,20 @@ def wrap(layout: Layout, storage: Storage, parts: list[Tensor] | None = None) ->
     tensor.split_layout = layout
     tensor.split_storage = storage
     tensor.split_parts = parts
+    if layout.is_lazy:
+        _torch.set_lazy_bits(tensor, layout.element.conjugate, layout.element.negative)
     return tensor
 
 
 def is_split(tensor: object) -> bool:
     """Whether one axis of this tensor is divided among the devices."""
     return type(tensor) is SplitTensor and tensor.split_layout.axis is not None
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether a tensor is nothing but strided memory, so that rows can be cut from it."""
+    special = tensor.is_nested or tensor.is_quantized or tensor.is_meta or _torch.has_own_dispatch(tensor)
+    return tensor.layout is torch.strided and not special
 
 
 def parts_of(tensor: SplitTensor) -> list[Tensor]:
@@ -116,10 +124,6 @@ def exposed(tensor: SplitTensor, why: Why) -> Tensor:
     return layout.element.view(tensor.split_storage.expose(why), layout.window).detach()
 
 
-def blank_like(tensor: Tensor) -> Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
-
-
 def gathered(tensor: SplitTensor, why: Why) -> Tensor:
     """A plain copy, through which gradients flow."""
     values(tensor, why)  # so that the gather is put down to `why`, and not to `copy_`
@@ -139,8 +143,7 @@ def rebind_to_plain(tensor: SplitTensor, plain: Tensor) -> None:
     session = tensor.split_layout.session
     storage = SumStorage(session, [], plain.dtype)
     storage.total = plain.new_empty(0).set_(plain.untyped_storage())
-    window = Window(tuple(plain.shape), plain.stride(), int(plain.storage_offset()))
-    rebind(tensor, wrap(layout_of(session, window, Element(plain.dtype, plain.device), None), storage))
+    rebind(tensor, wrap(layout_of(session, Window.of(plain), Element.of(plain), None), storage))
 
 
 def _set_data(tensor: Tensor, data: Tensor) -> None:

@@ -1,0 +1,121 @@
+"""Where splitting starts: a whole input is cut for the one call in which it meets a weight.
+
+The script's own tensor is never replaced, so what `forward` does to it in place still reaches the caller.
+"""
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from abreast import _torch
+from abreast._geometry import Cut, Window, is_dense, packed
+from abreast._rules.entries import ENTRIES, Entry, Meeting, is_weight
+from abreast._rules.operators import Operator, operator_of
+from abreast._split.layout import Element, cut_layout
+from abreast._split.plans.operands import Place
+from abreast._split.sites import Site
+from abreast._split.storage import RowStorage
+from abreast._split.tally import Reason, Why
+from abreast._split.tensor import SplitTensor, is_ordinary, wrap
+
+if TYPE_CHECKING:
+    from abreast._split.session import Session
+
+
+def cut_copy(session: "Session", tensor: Tensor, axis: int, cut: Cut, origin: Site | None = None) -> Tensor:
+    """A split copy, through which gradients flow."""
+    size, stride = tuple(tensor.shape), tensor.stride()
+    if 0 in stride:
+        stride = tuple(range(len(size), 0, -1))
+    window = Window(size, stride if is_dense(size, stride) else packed(size, stride))
+    layout = cut_layout(session, window, Element(tensor.dtype, tensor.device), axis, cut)
+    parts = [torch.empty_strided(*each[:2], dtype=tensor.dtype, device=tensor.device) for each in layout.windows]
+    bands: Any = layout.held_as
+    return wrap(layout, RowStorage(session, parts, bands, origin), parts).copy_(tensor)
+
+
+def handlers(session: "Session") -> dict[Any, Callable[..., Any]]:
+    if session.devices.count == 1:
+        return {}
+    return {op: _handler(session, operator_of(op), entry) for op, entry in ENTRIES.items()}
+
+
+def _handler(session: "Session", operator: Operator, entry: Entry) -> Callable[..., Any]:
+    def handle(*args: Any, **kwargs: Any) -> Any:
+        row = list(args)
+        with _torch.not_intercepting():
+            meeting = entry.meeting(*args)
+            reason = Reason.NO_WEIGHT if meeting is None else _cut_input(session, operator, meeting, row)
+            session.in_dropout = entry.has_dropout
+            try:
+                result = operator.kernel(*row, **kwargs)
+            finally:
+                session.in_dropout = False
+        if _torch.backward_id() < 0:
+            _count(session, operator, entry, args, result, reason)
+        return result
+
+    return handle
+
+
+def _count(session: "Session", operator: Operator, entry: Entry, args: Any, result: Any, reason: Reason | None) -> None:
+    first = result[0] if isinstance(result, tuple) else result
+    if first.is_nested or not (work := entry.work(result, *args)):
+        return
+    if type(first) is not SplitTensor:
+        was_split = any(type(each) is SplitTensor for each in args)
+        session.tally.ran_whole(Why(operator.name, Reason.MIXES_ROWS if was_split or not reason else reason), work)
+        return
+    session.tally.split_work += work
+    if isinstance(first.split_storage, RowStorage) and first.split_storage.origin is not None:
+        first.split_storage.origin.feeds_work = True
+
+
+def _cut_input(session: "Session", operator: Operator, meeting: Meeting, row: list[Any]) -> Reason | None:
+    """Put a split input into `row`, or say why not."""
+    place = Place(meeting.position, meeting.within)
+    x = place.get(row)
+    if type(x) is not SplitTensor or x.split_layout.axis not in meeting.axes:
+        if (obstacle := _obstacle(session, x, meeting)) is not None:
+            return obstacle
+        if type(x) is SplitTensor and x.split_layout.axis is not None and not meeting.along:
+            return None  # the operator's rule may have a use for this cut too
+        site = session.sites.at(operator.name, meeting.weight, meeting.axes)
+        axis = site.axis
+        if axis is None:
+            return Reason.GATHERED_AT_ONCE
+        if x.shape[axis] < 2:
+            return Reason.ONE_ROW
+        x = cut_copy(session, x, axis, Cut.even(x.shape[axis], session.devices.count), site)
+        place.put(row, x)
+    for position, axis in meeting.along:
+        states = row[position]
+        if isinstance(states, Tensor):
+            row[position] = _cut_like(x, states, axis)
+        else:
+            row[position] = [_cut_like(x, state, axis) for state in states]
+    return None
+
+
+def _obstacle(session: "Session", x: Tensor, meeting: Meeting) -> Reason | None:
+    usual = type(x) is SplitTensor or (type(x) in (Tensor, nn.Parameter) and is_ordinary(x))
+    traced = _torch.transforms_are_active() or torch.jit.is_tracing() or torch.compiler.is_compiling()
+    # A DataLoader's worker inherits the handlers, and has no part in collectives.
+    if not usual or not is_ordinary(meeting.weight) or traced or os.getpid() != session.process:
+        return Reason.UNUSUAL_INPUT
+    if is_weight(x):
+        return Reason.NO_WEIGHT
+    return None if meeting.axes and x.numel() else Reason.ONE_ROW
+
+
+def _cut_like(x: SplitTensor, state: Tensor, axis: int) -> Tensor:
+    """Recurrent kernels add into their product with the state in place, so a whole state would gather the input."""
+    layout = x.split_layout
+    assert layout.cut is not None
+    fits = type(state) is SplitTensor and (state.split_layout.axis, state.split_layout.cut) == (axis, layout.cut)
+    if fits or state.shape[axis : axis + 1] != (layout.cut.length,) or not state.numel():
+        return state
+    return cut_copy(layout.session, state, axis, layout.cut, x.split_storage.origin)  # type: ignore[attr-defined]

@@ -1,0 +1,122 @@
+"""Parameters' gradients: reduced in buckets while backward goes on, and plain tensors when it ends.
+
+A gradient arrives as a pending sum, which reads as the whole gradient at any time. So nothing here is needed for the
+answer: it starts the all-reduces early, and spares the optimizer the cost of split tensors.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from abreast import _torch
+from abreast._rules.operators import Operator, aten
+from abreast._split.plans.operands import Plan
+from abreast._split.plans.sums import is_pending
+from abreast._split.storage import Reduction, SumStorage, summed_as
+from abreast._split.tally import Reason, Why
+from abreast._split.tensor import SplitTensor, values
+
+BUCKET_BYTES = 8 << 20
+ALONE_BYTES = 4 << 20  # a gradient this large is reduced where it lies, and not copied into a bucket
+
+# Autograd stores a gradient with one of these.
+_STORES = (aten.detach, aten.clone, aten.copy_, aten.add_, aten.add)
+_WHY = Why("backward", Reason.GRADIENT)
+
+
+class _Bucket:
+    def __init__(self) -> None:
+        self.sums: dict[SumStorage, None] = {}
+        self.nbytes = 0
+
+    def start(self) -> None:
+        if sums := [storage for storage in self.sums if storage.is_open]:  # a hook may have read some
+            Reduction(sums)
+
+
+class Gradients:
+    def __init__(self) -> None:
+        self._buckets: dict[tuple[torch.device, torch.dtype], _Bucket] = {}
+        self._leaves: dict[int, Tensor] = {}
+        self._set_aside: dict[int, tuple[Tensor, Tensor]] = {}  # a leaf's plain `.grad`, and what stands in for it
+        self._backward = -1
+
+    def watch(self, operator: Operator, plan: Plan) -> Plan:
+        """Make a plan notice when it stores a leaf's gradient."""
+        if operator.packet not in _STORES:
+            return plan
+        adds_in_place = operator.op is aten.add_.Tensor
+
+        def run(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+            node = _torch.running_node()
+            if type(node) is not _torch.AccumulateGrad:
+                return plan(args, kwargs)
+            leaf = node.variable
+            if adds_in_place and not kwargs and _can_set_aside(leaf, *args):
+                # Adding into the plain gradient would have to wait for the sum.
+                leaf.grad = stand_in = args[0] + args[1]
+                self._set_aside[id(leaf)] = args[0], stand_in
+                self._arrived(leaf, stand_in)
+                return args[0]
+            result = plan(args, kwargs)
+            if type(result) is SplitTensor:
+                self._arrived(leaf, result)
+            return result
+
+        return run
+
+    def _arrived(self, leaf: Tensor, gradient: SplitTensor) -> None:
+        self._leaves[id(leaf)] = leaf
+        self._finish_with_backward()
+        storage = gradient.split_storage
+        if not isinstance(storage, SumStorage) or not storage.is_open:
+            return
+        wide = summed_as(storage.dtype)
+        nbytes = storage.parts[0].numel() * wide.itemsize
+        if nbytes >= ALONE_BYTES:
+            Reduction([storage])
+            return
+        key = gradient.device, wide
+        bucket = self._buckets.get(key) or self._buckets.setdefault(key, _Bucket())
+        if storage not in bucket.sums:  # gradients can be views of one sum
+            bucket.sums[storage] = None
+            bucket.nbytes += nbytes
+        if bucket.nbytes >= BUCKET_BYTES:
+            self._buckets.pop(key).start()
+
+    def _finish_with_backward(self) -> None:
+        if self._backward != _torch.backward_id():
+            self._backward = _torch.backward_id()
+            _torch.at_end_of_backward(self._finish)
+
+    def _finish(self) -> None:
+        self._backward = -1
+        if (outer := _torch.running_node()) is not None:  # this backward ran inside another, as a checkpoint's can
+
+            def resume(*_: object) -> None:
+                hook.remove()
+                self._finish_with_backward()
+
+            hook = outer.register_hook(resume)
+            return
+        buckets, leaves, set_aside = self._buckets, self._leaves, self._set_aside
+        self._buckets, self._leaves, self._set_aside = {}, {}, {}
+        for bucket in buckets.values():
+            bucket.start()
+        for leaf in leaves.values():
+            gradient = leaf.grad
+            if type(gradient) is not SplitTensor or gradient.requires_grad:
+                continue
+            before, stand_in = set_aside.get(id(leaf), (None, None))
+            if before is not None and stand_in is gradient:
+                leaf.grad = before.copy_(values(gradient, _WHY))
+            elif isinstance(leaf, nn.Parameter) or isinstance(gradient.split_storage, SumStorage):
+                leaf.grad = values(gradient, _WHY).detach()
+
+
+def _can_set_aside(leaf: Tensor, gradient: Tensor, addend: Tensor) -> bool:
+    """A hook may hold the plain gradient, and expect to find the addend in it."""
+    is_plain = type(gradient) is Tensor and gradient is leaf.grad and not gradient.requires_grad
+    return is_plain and is_pending(addend) and not _torch.has_gradient_hooks(leaf)

@@ -1,0 +1,49 @@
+"""Dropout on a split tensor: each device draws masks for its own rows, from a stream of its own."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from abreast._rules.operators import Call
+from abreast._split.plans.operands import Plan, Signature
+from abreast._split.plans.rows import Around, RowPlan
+
+_PHILOX_STEP = 4  # CUDA's generator advances in multiples of this
+
+
+def dropout_plan(signature: Signature, draws: Callable[[Call], Any], split: RowPlan, exact: Plan) -> Plan:
+    session = signature.session
+
+    def run(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if not draws(Call(signature.operator, args, kwargs)):
+            return split(args, kwargs)
+        if session.same_dropout or not session.in_dropout:
+            return exact(args, kwargs)
+        return split(args, kwargs, _own_streams(args[0].device))
+
+    return run
+
+
+def _own_streams(where: torch.device) -> Around:
+    """Seed each device from the shared generator, which advances by the same amount whatever the cut."""
+    if where.type == "cuda":
+        generator = torch.cuda.default_generators[where.index]
+        # Drawing a number on the card would make the host wait for it.
+        seed = hash((generator.initial_seed(), generator.get_offset()))
+        generator.set_offset(generator.get_offset() + _PHILOX_STEP)
+    else:
+        generator = torch.default_generator
+        seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+
+    @contextmanager
+    def stream(device: int) -> Iterator[None]:
+        shared = generator.get_state()
+        generator.manual_seed(hash((seed, device)))
+        try:
+            yield
+        finally:
+            generator.set_state(shared)
+
+    return stream

@@ -1,0 +1,79 @@
+"""Where a call's tensors lie among its arguments."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from abreast._geometry import Bands
+from abreast._rules.operators import Operator
+from abreast._split.layout import Layout
+from abreast._split.tensor import SplitTensor
+
+Plan = Callable[[Sequence[Any], Mapping[str, Any]], Any]
+
+
+class Place(NamedTuple):
+    """A position in the row of positional and then keyword arguments, and an index if a list stands there."""
+
+    position: int
+    within: int | None = None
+
+    def get(self, row: Sequence[Any]) -> Any:
+        return row[self.position] if self.within is None else row[self.position][self.within]
+
+    def put(self, row: list[Any], value: Any) -> None:
+        if self.within is not None:
+            items = list(row[self.position])  # the caller's list stays as it is
+            items[self.within] = value
+            value = items
+        row[self.position] = value
+
+
+class Operand(NamedTuple):
+    """A tensor argument. It does not hold the tensor, so plans keep no memory alive."""
+
+    name: str
+    place: Place
+    shape: tuple[int, ...]
+    layout: Layout | None  # None for a plain tensor
+
+    @property
+    def in_rows(self) -> bool:
+        """Whether reading it whole takes a gather."""
+        return self.layout is not None and isinstance(self.layout.held_as, Bands) and 0 not in self.shape
+
+    @property
+    def axis(self) -> int | None:
+        return None if self.layout is None else self.layout.axis
+
+
+class Signature:
+    """The form of a call: which arguments it gives, and which of those are tensors."""
+
+    def __init__(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.operator = operator
+        self.names = [*operator.names[: len(args)], *kwargs]
+        self.operands = list(_operands(self.names, [*args, *kwargs.values()]))
+        self.session = next(operand.layout.session for operand in self.operands if operand.layout is not None)
+        self._keywords = list(kwargs)
+
+    def run(self, row: Sequence[Any]) -> Any:
+        if not self._keywords:
+            return self.operator.kernel(*row)
+        count = len(row) - len(self._keywords)
+        return self.operator.kernel(*row[:count], **dict(zip(self._keywords, row[count:], strict=True)))
+
+    def place_of(self, name: str) -> Place:
+        return Place(self.names.index(name))
+
+
+def _operands(names: Sequence[str], row: Sequence[Any]) -> Iterable[Operand]:
+    for position, (name, value) in enumerate(zip(names, row, strict=True)):
+        items: Iterable[tuple[int | None, Any]] = (
+            enumerate(value) if isinstance(value, list | tuple) else [(None, value)]
+        )
+        for within, item in items:
+            if isinstance(item, Tensor):
+                layout = item.split_layout if type(item) is SplitTensor else None
+                yield Operand(name, Place(position, within), () if item.is_nested else tuple(item.shape), layout)

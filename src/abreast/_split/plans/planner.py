@@ -1,0 +1,69 @@
+"""Choosing a plan. In order: a view, a rule that gathers nothing, a composition, a rule that gathers, whole."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from abreast._rules.notation import COMPOSITIONS
+from abreast._rules.operators import Call, Operator
+from abreast._rules.pointwise import rule_of
+from abreast._rules.random import DROPOUT
+from abreast._split.plans.choice import choose
+from abreast._split.plans.dropout import dropout_plan
+from abreast._split.plans.operands import Plan, Signature
+from abreast._split.plans.rows import RowPlan
+from abreast._split.plans.sums import sum_plan
+from abreast._split.plans.views import reshape_in_place, view_plan
+from abreast._split.plans.whole import WholePlan
+from abreast._split.tally import Reason
+from abreast._split.tensor import SplitTensor, is_ordinary
+
+
+def make_plan(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan:
+    if (composite := operator.composite_kernel) is not None:  # these arrive whole in inference mode
+        return lambda args, kwargs: composite(*args, **kwargs)
+    if operator.changes_shape:
+        return functools.partial(reshape_in_place, operator)
+    signature = Signature(operator, args, kwargs)
+    if operator.is_view and type(args[0]) is SplitTensor:
+        plan = view_plan(operator, args, kwargs)
+    else:
+        plan = _computing_plan(signature, Call(operator, args, kwargs), [*args, *kwargs.values()])
+    return signature.session.gradients.watch(operator, plan)
+
+
+def _computing_plan(signature: Signature, call: Call, row: Sequence[Any]) -> Plan:
+    operator, operands = signature.operator, signature.operands
+    if not all(is_ordinary(operand.place.get(row)) for operand in operands if operand.layout is None):
+        return WholePlan(signature, Reason.UNUSUAL_INPUT)
+    if all(operand.layout is None or operand.layout.held_as is None for operand in operands):
+        return sum_plan(signature, call, row, WholePlan(signature, Reason.MIXES_ROWS))
+
+    rule = rule_of(operator)
+    if rule is None:
+        return _composed(signature, WholePlan(signature, Reason.NO_RULE))
+    try:
+        axes = rule(call)
+    except (IndexError, ValueError):  # the arguments are invalid, and the operator had better be the one to say so
+        axes = None
+    choice = Reason.MIXES_ROWS if axes is None else choose(signature, call, axes)
+    if axes is None or isinstance(choice, Reason):
+        return _composed(signature, WholePlan(signature, choice if isinstance(choice, Reason) else Reason.MIXES_ROWS))
+
+    split = RowPlan(signature, axes, choice, WholePlan(signature, Reason.WRITES_WHOLE))
+    if (draws := DROPOUT.find(operator)) is not None:
+        return dropout_plan(signature, draws, split, _composed(signature, WholePlan(signature, Reason.SAME_DROPOUT)))
+    return _composed(signature, split) if choice.gathered else split
+
+
+def _composed(signature: Signature, otherwise: Plan) -> Plan:
+    operator = signature.operator
+    composition = COMPOSITIONS.find(operator)
+    if composition is None or operator.has_out or all(operand.axis is None for operand in signature.operands):
+        return otherwise
+
+    def run(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        result = composition(Call(operator, args, kwargs))
+        return otherwise(args, kwargs) if result is NotImplemented else result
+
+    return run

@@ -1,0 +1,183 @@
+"""The fast path: each device runs the operator on its own rows."""
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast._geometry import blank_like, is_dense, own_rows, packed, resized
+from abreast._rules.notation import Axes, Held
+from abreast._rules.pointwise import READS_NO_VALUES
+from abreast._split.plans.choice import Choice, axis_of, term_of
+from abreast._split.plans.operands import Operand, Place, Plan, Signature
+from abreast._split.plans.results import CannotSplit, Join, Joiner
+from abreast._split.tally import Reason, Why
+from abreast._split.tensor import parts_of, values
+
+# From an argument to what the kernel gets in its place, on the device in this slot of `Devices.held`.
+Take = Callable[[Any, int], Any]
+Around = Callable[[int], AbstractContextManager[object]]
+
+# With fewer rows, kernels broadcast, choose other strides or refuse to run.
+_STAND_IN_ROWS = 2
+
+
+class RowPlan:
+    def __init__(self, signature: Signature, axes: Axes, choice: Choice, whole: Plan) -> None:
+        operator, devices = signature.operator, signature.session.devices
+        self._signature = signature
+        self._axes = axes
+        self._choice = choice
+        self._whole = whole
+        self._devices = devices
+        self._slots = range(len(devices.held))
+        self._rows = [choice.cut.rows(device) for device in devices.held]
+        self._keeps_state = any(term_of(axes, operand) is Held.OWN for operand in signature.operands)
+        self._written = [operand.place for operand in signature.operands if operand.name in operator.written]
+        self._source = next((operand.place for operand in choice.axes if choice.fits(operand)), None)
+        self._sizes = [
+            (signature.place_of(name), axis)
+            for name, labels in axes.sizes.items()
+            if (axis := axis_of(labels, choice.label)) is not None
+        ]
+        self._takes = [(operand.place, take) for operand in signature.operands if (take := self._take(operand))]
+        self._takes += [(place, self._take_size(axis)) for place, axis in self._sizes]
+        self._mark = zlib.crc32(repr((operator.name, choice.cut, [each.shape for each in choice.axes])).encode())
+        self._join: Join | None = None
+        self._is_usable = True
+
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any], around: Around | None = None) -> Any:
+        given = [*args, *kwargs.values()] if kwargs else args
+        if not self._is_usable or (self._written and any(p.get(given).split_storage.exposed for p in self._written)):
+            return self._whole(args, kwargs)
+        self._devices.digest += self._mark
+        # Take everything before any device writes: two arguments may share a storage.
+        rows = [self._local(given, slot) for slot in self._slots]
+        if self._join is not None:
+            results = self._run(rows, around)
+        else:
+            try:
+                results = self._run_first(rows, around)
+            except CannotSplit:
+                self._is_usable = False
+                return self._whole(args, kwargs)
+        if self._written:
+            for place in self._written:
+                place.get(given).split_storage.copy = None
+            return args[0]
+        assert self._join is not None
+        return self._join(results, self._source and self._source.get(given).split_storage.origin)
+
+    def _local(self, given: Sequence[Any], slot: int) -> list[Any]:
+        row = list(given)
+        for place, take in self._takes:
+            position, within = place
+            if within is None:
+                row[position] = take(row[position], slot)
+            else:
+                place.put(row, take(place.get(given), slot))
+        # A device with no rows computes on stand-ins, so that it has results of every kind, and these are dropped.
+        return row if self._rows[slot] else self._stand_ins(row, _STAND_IN_ROWS)
+
+    def _run(self, rows: list[list[Any]], around: Around | None) -> list[Any]:
+        try:
+            if around is None:
+                return list(map(self._signature.run, rows))
+            results = []
+            for device, row in zip(self._devices.held, rows, strict=True):
+                with around(device):
+                    results.append(self._signature.run(row))
+            return results
+        except Exception as error:
+            self._devices.kernel_failed(self._signature.operator.name, error)
+            raise
+
+    def _run_first(self, rows: list[list[Any]], around: Around | None) -> list[Any]:
+        """Also learn the results' layouts, and make any complaint about shapes speak of the whole ones."""
+        choice, sample = self._choice, None
+        is_small = min(map(choice.cut.rows, range(self._devices.count))) < _STAND_IN_ROWS
+        if is_small and not self._keeps_state:
+            try:
+                sample = self._try_on_stand_ins(rows[0], _STAND_IN_ROWS, around)
+            except Exception:
+                raise CannotSplit from None
+        try:
+            results = self._run(rows, around)
+        except Exception as error:
+            raise self._in_whole_terms(error, rows[0], around) from None
+        length = self._rows[0] or _STAND_IN_ROWS if sample is None else _STAND_IN_ROWS
+        joiner = Joiner(self._signature.session, choice, length, contiguous=is_small and sample is None)
+        outputs = [Held.SAME] if self._written else self._axes.outputs
+        self._join = joiner.learn(results[0] if sample is None else sample, outputs, self._axes.combine)
+        return results
+
+    def _in_whole_terms(self, error: Exception, row: list[Any], around: Around | None) -> Exception:
+        if not self._keeps_state and not _is_out_of_memory(error):
+            try:
+                self._try_on_stand_ins(row, self._choice.cut.length, around)
+            except Exception as whole_error:
+                return error if _is_out_of_memory(whole_error) else whole_error
+        return error
+
+    def _try_on_stand_ins(self, row: list[Any], length: int, around: Around | None) -> Any:
+        with around(0) if around else nullcontext():
+            return self._signature.run(self._stand_ins(row, length))
+
+    def _stand_ins(self, row: list[Any], length: int) -> list[Any]:
+        row = list(row)
+        for operand, axis in self._choice.axes.items():
+            local = operand.place.get(row)
+            stride = local.stride() if operand.layout is None else operand.layout.window.stride
+            operand.place.put(row, _stand_in(local, resized(operand.shape, axis, length), stride))
+        for place, axis in self._sizes:
+            place.put(row, _with_length(place.get(row), axis, length))
+        return row
+
+    def _take(self, operand: Operand) -> Take | None:
+        choice, held, operator = self._choice, self._devices.held, self._signature.operator
+        if term_of(self._axes, operand) is Held.OWN and operand.layout is not None:
+            return lambda tensor, slot: tensor.split_storage.parts[slot]
+        if choice.fits(operand):
+            return lambda tensor, slot: parts_of(tensor)[slot]
+        axis = choice.axes.get(operand)
+        reason = Reason.VIEW if operand.axis is None else Reason.MIXES_ROWS if axis is None else Reason.OTHER_CUT
+        why = Why(operator.name, reason)
+        if operator.packet in READS_NO_VALUES:
+            return lambda tensor, slot: blank_like(tensor)
+        if axis is not None:
+            return lambda tensor, slot: _cut(values(tensor, why), axis, choice, held[slot])
+        if operand.name in self._axes.addends and axis_of(self._axes.outputs[0], choice.label) is None:
+            return lambda tensor, slot: _once(values(tensor, why), held[slot])
+        return None if operand.layout is None else lambda tensor, slot: values(tensor, why)
+
+    def _take_size(self, axis: int) -> Take:
+        return lambda size, slot: _with_length(size, axis, self._rows[slot])
+
+
+def _with_length(size: int | Sequence[int], axis: int, length: int) -> int | Sequence[int]:
+    return length if isinstance(size, int) else resized(size, axis, length)
+
+
+def _cut(whole: Tensor, axis: int, choice: Choice, device: int) -> Tensor:
+    rows = own_rows(whole, axis, choice.cut, device)
+    # Kernels choose their results' strides by whether their arguments are dense.
+    has_new_gaps = axis and is_dense(whole.shape, whole.stride()) and not is_dense(rows.shape, rows.stride())
+    return rows.clone() if has_new_gaps else rows
+
+
+def _once(addend: Tensor, device: int) -> Tensor:
+    return blank_like(addend).zero_() if device else addend
+
+
+def _stand_in(like: Tensor, size: Sequence[int], stride: Sequence[int]) -> Tensor:
+    """Ones are safe to divide by, and zeros are safe as indices."""
+    compact = [length if step else min(length, 1) for length, step in zip(size, stride, strict=True)]
+    blank = like.new_empty_strided(compact, packed(compact, stride))
+    return blank.fill_(like.is_floating_point() or like.is_complex()).expand(size)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

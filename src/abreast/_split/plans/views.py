@@ -1,0 +1,71 @@
+"""Views. They move no data: the operator runs on a meta tensor, and the result's strides say where its rows lie."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast import _torch
+from abreast._geometry import Bands, Window
+from abreast._rules.operators import Operator, aten
+from abreast._split.layout import Element, Layout, layout_of
+from abreast._split.plans.operands import Plan
+from abreast._split.tally import Reason, Why
+from abreast._split.tensor import SplitTensor, exposed, rebind, rebind_to_plain, wrap
+
+_UNBOUNDED = 1 << 60
+_RESETS_STORAGE = (aten.resize_, aten.resize_as_, aten.set_)
+
+
+def _on_meta(tensor: SplitTensor) -> Tensor:
+    layout = tensor.split_layout
+    bands = layout.held_as
+    nbytes = bands.period * bands.periods if isinstance(bands, Bands) else _UNBOUNDED
+    meta = torch.empty_strided((0,), (1,), dtype=tensor.dtype, device="meta")
+    meta.set_(
+        torch.UntypedStorage(nbytes, device="meta"), layout.window.offset, layout.window.size, layout.window.stride
+    )
+    _torch.set_lazy_bits(meta, layout.element.conjugate, layout.element.negative)
+    return meta
+
+
+def _layouts(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Layout | list[Layout]:
+    base: Layout = args[0].split_layout
+
+    def layout(view: Tensor) -> Layout:
+        element = Element.of(view)._replace(device=base.element.device)
+        return layout_of(base.session, Window.of(view), element, base.held_as)
+
+    views = operator.plain_view(*_torch.tree_map_only(SplitTensor, _on_meta, list(args)), **kwargs)
+    return layout(views) if isinstance(views, Tensor) else [layout(view) for view in views]
+
+
+def _view(base: SplitTensor, layout: Layout) -> SplitTensor:
+    # A view shares its base's version counter, which only tensors made outside inference mode have.
+    if base.is_inference() is not torch.is_inference_mode_enabled():
+        with torch.inference_mode(base.is_inference()):
+            return wrap(layout, base.split_storage)
+    return wrap(layout, base.split_storage, base.split_parts if layout is base.split_layout else None)
+
+
+def view_plan(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan:
+    layouts = _layouts(operator, args, kwargs)
+    if isinstance(layouts, Layout):
+        return lambda args, kwargs: _view(args[0], layouts)
+    return lambda args, kwargs: [_view(args[0], layout) for layout in layouts]
+
+
+def reshape_in_place(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
+    """`unsqueeze_`, `resize_` and the like, which change the tensor itself and leave its other views alone."""
+    tensor: Tensor = args[0]
+    if operator.packet not in _RESETS_STORAGE and isinstance(tensor, SplitTensor):
+        layout = _layouts(operator, args, kwargs)
+        assert isinstance(layout, Layout)
+        rebind(tensor, _view(tensor, layout))
+        return tensor
+    why = Why(operator.name, Reason.WRITES_WHOLE)
+    plain = operator.kernel(*_torch.tree_map_only(SplitTensor, lambda each: exposed(each, why), list(args)), **kwargs)
+    if isinstance(tensor, SplitTensor):
+        rebind_to_plain(tensor, plain)
+    return tensor

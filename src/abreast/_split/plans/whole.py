@@ -1,0 +1,44 @@
+"""The plan that is always right: gather every argument, and run the operator whole on every device."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from abreast import _torch
+from abreast._geometry import blank_like
+from abreast._rules.pointwise import READS_NO_VALUES
+from abreast._split.plans.operands import Signature
+from abreast._split.tally import Reason, Why
+from abreast._split.tensor import rebind_to_plain, values
+
+
+class WholePlan:
+    def __init__(self, signature: Signature, reason: Reason) -> None:
+        operator = signature.operator
+        self._signature = signature
+        self._reads_values = operator.packet not in READS_NO_VALUES
+        wrappers = [operand for operand in signature.operands if operand.layout is not None]
+        self._read = [
+            (operand.place, Why(operator.name, Reason.VIEW if operand.axis is None else reason)) for operand in wrappers
+        ]
+        written = operator.written | operator.maybe_written
+        self._written = [operand.place for operand in wrappers if operand.name in written]
+
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        given = [*args, *kwargs.values()]
+        row = list(given)
+        for place, why in self._read:
+            place.put(row, values(place.get(given), why) if self._reads_values else blank_like(place.get(given)))
+        result = self._signature.run(row)
+        if not self._written:
+            return result
+        wrappers = {}
+        for place in self._written:
+            wrapper, plain = place.get(given), place.get(row)
+            wrappers[id(plain)] = wrapper
+            if wrapper.numel():
+                wrapper.split_storage.whole_was_written()
+            if plain.shape != wrapper.shape or plain.stride() != wrapper.stride():  # as `out=` can bring about
+                rebind_to_plain(wrapper, plain)
+        return _torch.tree_map_only(Tensor, lambda tensor: wrappers.get(id(tensor), tensor), result)

@@ -1,0 +1,60 @@
+"""Which axis to cut where splitting starts. Any choice is exact, so it is learned from what gets gathered."""
+
+from collections.abc import Hashable, Sequence
+
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from abreast import _torch
+
+
+class Site:
+    """A place where a weight meets a whole input."""
+
+    def __init__(self, axes: Sequence[int]) -> None:
+        self.gathered_bytes = 0  # of tensors that descend from this cut, since the last review
+        self.feeds_work = False
+        self.settled = False
+        self._axes = axes
+        self._costs: dict[int, int] = {}
+        self._choices: list[tuple[int, int | None]] = [(-1, axes[0])]
+
+    @property
+    def axis(self) -> int | None:
+        # A recomputation must cut as its forward did, even if an optimizer has stepped in between.
+        now = _torch.forward_clock()
+        return next(axis for since, axis in reversed(self._choices) if since <= now)
+
+    def review(self) -> bool:
+        """Choose the axis for the next step. Returns whether the choice is final."""
+        tried = self._choices[-1][1]
+        if tried is None or not self.gathered_bytes:
+            return True
+        self._costs[tried], self.gathered_bytes = self.gathered_bytes, 0
+        untried = [axis for axis in self._axes if axis not in self._costs]
+        choice = untried[0] if untried else min(self._costs, key=self._costs.__getitem__)
+        # A cut that saved no work, like that of a position embedding, is not worth its gather.
+        self._choices.append((_torch.forward_clock(), choice if self.feeds_work else None))
+        return not untried or not self.feeds_work
+
+
+class Sites:
+    def __init__(self) -> None:
+        self._of_parameters = WeakIdKeyDictionary()
+        self._of_shapes: dict[Hashable, Site] = {}  # for weights that are computed anew in each step
+        self._to_review: set[Site] = set()
+
+    def at(self, operator: str, weight: Tensor, axes: tuple[int, ...]) -> Site:
+        base = _torch.view_base(weight)
+        known = self._of_parameters.setdefault(base, {}) if isinstance(base, nn.Parameter) else self._of_shapes
+        key = operator, weight.shape, axes
+        site = known.get(key) or known.setdefault(key, Site(axes))
+        if not site.settled:
+            self._to_review.add(site)
+        return site
+
+    def review(self) -> None:
+        """Learn from the step that has just ended."""
+        for site in self._to_review:
+            site.settled = site.review()
+        self._to_review.clear()
