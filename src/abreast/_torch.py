@@ -43,6 +43,11 @@ def has_gradient_hooks(leaf: Tensor) -> bool:
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
 
 
+# Modules
+
+load_own_state: Callable[..., None] = torch.nn.Module._load_from_state_dict
+
+
 # Operators
 
 

@@ -4,6 +4,7 @@ The script's own tensor is never replaced, so what `forward` does to it in place
 """
 
 import os
+import zlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,8 @@ from abreast._split.tensor import SplitTensor, is_ordinary, wrap
 
 if TYPE_CHECKING:
     from abreast._split.session import Session
+
+_SAMPLED = 4096  # elements in a checksum
 
 
 def cut_copy(session: "Session", tensor: Tensor, axis: int, cut: Cut, origin: Site | None = None) -> Tensor:
@@ -84,6 +87,9 @@ def _cut_input(session: "Session", operator: Operator, meeting: Meeting, row: li
         if type(x) is SplitTensor and x.split_layout.axis is not None and not meeting.along:
             return None  # the operator's rule may have a use for this cut too
         site = session.sites.at(operator.name, meeting.weight, meeting.axes)
+        if site.is_new:
+            site.is_new = False
+            session.devices.digest += _checksum(x) + _checksum(meeting.weight)
         axis = site.axis
         if axis is None:
             return Reason.GATHERED_AT_ONCE
@@ -119,3 +125,16 @@ def _cut_like(x: SplitTensor, state: Tensor, axis: int) -> Tensor:
     if fits or state.shape[axis : axis + 1] != (layout.cut.length,) or not state.numel():
         return state
     return cut_copy(layout.session, state, axis, layout.cut, x.split_storage.origin)  # type: ignore[attr-defined]
+
+
+def _checksum(tensor: Tensor) -> int:
+    """Ranks whose data or weights differ run the same operators, so only values give them away.
+
+    It is coarse, since a kernel on a card may give each rank other last bits.
+    """
+    if type(tensor) is SplitTensor or not (tensor.is_floating_point() or tensor.dtype in (torch.int32, torch.int64)):
+        return 0
+    elements = tensor.detach().reshape(-1)
+    sample = elements[:: len(elements) // _SAMPLED + 1].double().abs()
+    total = (sample * torch.arange(1, len(sample) + 1, device=sample.device)).sum()
+    return zlib.crc32(f"{total.item():.3e}".encode())

@@ -15,6 +15,7 @@ class Site:
         self.gathered_bytes = 0  # of tensors that descend from this cut, since the last review
         self.feeds_work = False
         self.settled = False
+        self.is_new = True
         self._axes = axes
         self._costs: dict[int, int] = {}
         self._choices: list[tuple[int, int | None]] = [(-1, axes[0])]

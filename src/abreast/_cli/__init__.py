@@ -1,0 +1,30 @@
+"""The `abreast` command: arguments in, exit status out."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import NoReturn
+
+from abreast._cli import run
+from abreast._errors import UsageError
+from abreast._frames import printable
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{printable(message)} (see `{self.prog} --help`).")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _Parser(prog="abreast", description="Your one-GPU training script, on N GPUs, with the same answer.")
+    parser.add_argument("--version", action="version", version=f"abreast {version('abreast')}")
+    run.add_to(parser.add_subparsers(title="commands", required=True, metavar="COMMAND"))
+    try:
+        options = parser.parse_args(arguments)
+        return int(options.command(options))
+    except UsageError as error:
+        print(f"abreast: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,128 @@
+"""One process for each device. Each runs the whole script, and holds one part."""
+
+import datetime
+import os
+import pickle
+import sys
+import threading
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from abreast import _torch
+from abreast._devices.interface import Devices
+from abreast._devices.ledger import RUNNING, Ledger, Note
+from abreast._frames import user_line
+
+T = TypeVar("T")
+
+# The launcher ends a job whose ranks have died or parted, so a rank that waits is waiting for a slow one.
+_PATIENCE = datetime.timedelta(days=30)
+_SECONDS_FOR_LAUNCHER = 10
+
+
+def store_path(folder: Path) -> Path:
+    return folder / "store"
+
+
+def ledger_path(folder: Path) -> Path:
+    return folder / "ledger"
+
+
+def kernel_failure_path(folder: Path, rank: int) -> Path:
+    return folder / f"kernel-failure-{rank}"
+
+
+class Ranks(Devices):
+    """The groups are not registered with `torch.distributed`, which therefore looks uninitialised to the script."""
+
+    def __init__(self, folder: Path, rank: int, count: int, *, nccl: bool, description: str) -> None:
+        super().__init__(count, (rank,), description)
+        self.rank = rank
+        self._folder = folder
+        self._process = os.getpid()
+        self._ledger = Ledger(ledger_path(folder))
+        store = dist.FileStore(str(store_path(folder)), count)
+        groups: Any = dist
+        self._on_cpu = self._on_card = groups.ProcessGroupGloo(dist.PrefixStore("cpu", store), rank, count, _PATIENCE)
+        if nccl:
+            self._on_card = groups.ProcessGroupNCCL(dist.PrefixStore("cuda", store), rank, count, _PATIENCE)
+
+    @property
+    def can_meet(self) -> bool:
+        """Whether the other ranks pass this point in the same order. On CUDA, backward has a thread of its own."""
+        in_step = threading.current_thread() is threading.main_thread() or _torch.backward_id() >= 0
+        return in_step and os.getpid() == self._process
+
+    def all_reduce(self, parts: Sequence[Tensor]) -> Callable[[], object]:
+        part = torch.view_as_real(parts[0]) if parts[0].is_complex() else parts[0]
+        return self._start(f"sum {part.numel()} {part.dtype}", part, lambda group: group.allreduce([part]))
+
+    def all_gather(self, parts: Sequence[Tensor], lengths: Sequence[int]) -> Sequence[Tensor]:
+        own, longest = parts[0], max(lengths)
+        if len(own) < longest:  # gloo takes only equal lengths
+            own = torch.cat([own, own.new_zeros(longest - len(own))])
+        pieces = [torch.empty_like(own) for _ in lengths]
+        self._start(f"gather {lengths} {own.dtype}", own, lambda group: group.allgather([pieces], [own]))()
+        return [piece[:length] for piece, length in zip(pieces, lengths, strict=True)]
+
+    def exchange(self, value: T) -> list[T]:
+        """Every rank's value. No rank returns before all have arrived."""
+        own = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        lengths = self.all_gather([own.new_tensor([len(own)], dtype=torch.int64)], [1] * self.count)
+        return [pickle.loads(piece.numpy().tobytes()) for piece in self.all_gather([own], list(map(int, lengths)))]
+
+    def kernel_failed(self, operator: str, error: Exception) -> None:
+        # If the script catches an error that only this rank had, the next collective ends the job.
+        self.digest += 1
+        text = f"{user_line()}: {operator} raised {type(error).__name__}: {error}"
+        kernel_failure_path(self._folder, self.rank).write_text(text, errors="replace")
+
+    def finish(self, status: int) -> bool:
+        """Wait until every rank has ended or gone another way. Returns whether all ended alike."""
+        number = self._ledger.write(self.rank, Note(0, status, ""))
+        deadline = time.monotonic() + _SECONDS_FOR_LAUNCHER if status and self.rank == 0 else float("inf")
+        while min(map(self._ledger.latest, range(self.count))) < number and time.monotonic() < deadline:
+            time.sleep(0.005)
+        agreed = self._ledger.agrees(number)
+        if agreed and self._on_card is not self._on_cpu:
+            self._on_card.shutdown()
+        return agreed
+
+    def _start(self, what: str, tensor: Tensor, collective: Callable[[Any], Any]) -> Callable[[], None]:
+        line = user_line()
+        if not self.can_meet:
+            raise RuntimeError(
+                f"{line}: a split tensor was read in another thread or a worker process, where its parts cannot be "
+                "gathered. Hand over abreast.whole(tensor), or tensor.item(), from the main thread."
+            )
+        self.digest = zlib.crc32(f"{self.digest} {what}".encode())
+        number = self._ledger.write(self.rank, Note(self.digest, RUNNING, f"{line.file}:{line.number}"))
+        try:
+            work = collective(self._on_card if tensor.is_cuda else self._on_cpu)
+        except RuntimeError as error:
+            _give_up(f"{line}: a collective could not start: {error}")
+
+        def wait() -> None:
+            try:
+                work.wait()
+            except RuntimeError as error:
+                _give_up(f"{line}: a collective failed: {error}")
+            if not self._ledger.agrees(number):
+                _give_up(f"{line}: the ranks have parted")
+
+        return wait
+
+
+def _give_up(message: str) -> NoReturn:
+    """The script must not catch this and go on alone. The launcher usually knows the cause, and ends the job first."""
+    sys.stdout.flush()
+    time.sleep(_SECONDS_FOR_LAUNCHER)
+    print(f"abreast: {message}", file=sys.stderr, flush=True)
+    os._exit(1)

@@ -1,0 +1,1 @@
+"""Someone's script, unmodified, on several ranks."""
