@@ -63,7 +63,7 @@ def _as_one_process(job: Job, ranks: Ranks) -> Iterator[None]:
         hidden_launcher(),
         transparent_data_parallel(),
         saving_once(ranks),
-        Session(ranks, same_dropout=job.same_dropout).active(),
+        Session(ranks, same_dropout=job.same_dropout).active(cutting=job.ranks > 1),
     ):
         yield
 

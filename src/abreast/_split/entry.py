@@ -41,8 +41,6 @@ def cut_copy(session: "Session", tensor: Tensor, axis: int, cut: Cut, origin: Si
 
 
 def handlers(session: "Session") -> dict[Any, Callable[..., Any]]:
-    if session.devices.count == 1:
-        return {}
     return {op: _handler(session, operator_of(op), entry) for op, entry in ENTRIES.items()}
 
 

@@ -31,12 +31,12 @@ class Session:
         self.gradients = Gradients()
 
     @contextmanager
-    def active(self) -> Iterator["Session"]:
+    def active(self, *, cutting: bool = True) -> Iterator["Session"]:
         """Cut whole inputs where they meet a weight. Tensors that were split stay usable afterwards."""
         with (
             patched(Session, current=self),
             patched(Tensor, data=data_property),
             register_optimizer_step_post_hook(lambda *_: self.sites.review()),
-            _torch.intercepting(handlers(self)),
+            _torch.intercepting(handlers(self) if cutting else {}),
         ):
             yield self
