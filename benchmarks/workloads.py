@@ -47,7 +47,7 @@ def example(on_card: bool, ranks: int) -> Workload:
         def forward(self, images: Tensor) -> Tensor:
             return script.denoising_loss(self, self.inferer, images)
 
-    images = script.load_images(None, 64 if on_card else 8)[: 32 * ranks]
+    images = script.load_images(None, 64 if on_card else 16)[: 32 * ranks]
     return Workload(Autoencoder(full=on_card), (images,))
 
 

@@ -51,7 +51,8 @@ def resnet(full: bool, code: int) -> nn.Sequential:
         for _ in range(depth):
             layers.append(ResidualBlock(inputs, width, stride=1 if width == inputs else 2))
             inputs = width
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, code))
+    grid = 1 if full else 4  # a shallow net does not see enough of the image to do without places
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(grid), nn.Flatten(), nn.Linear(inputs * grid**2, code))
 
 
 class DiffusionAutoencoder(nn.Module):
@@ -64,7 +65,7 @@ class DiffusionAutoencoder(nn.Module):
             in_channels=1,
             out_channels=1,
             channels=(128, 256, 256) if full else (32, 64),
-            attention_levels=(False, True, True) if full else (False, True),
+            attention_levels=(False, True, True) if full else (False, False),  # the middle block always attends
             num_res_blocks=1,
             num_head_channels=64 if full else 32,
             norm_num_groups=32 if full else 8,
@@ -99,17 +100,21 @@ def load_images(folder: Path | None, size: int) -> Tensor:
 
 
 @torch.no_grad()
-def reconstruct(model: DiffusionAutoencoder, inferer: DiffusionInferer, images: Tensor) -> Tensor:
+def reconstruct(model: DiffusionAutoencoder, inferer: DiffusionInferer, images: Tensor) -> tuple[Tensor, Tensor]:
+    """The images under heavy noise, and what the model makes of that, given their codes."""
     model.eval()
-    inferer.scheduler.set_timesteps(10)
+    scheduler = inferer.scheduler
+    scheduler.set_timesteps(10)
+    scheduler.timesteps = scheduler.timesteps[scheduler.timesteps <= 0.3 * TIMESTEPS]
+    noisy = scheduler.add_noise(images, torch.randn_like(images), scheduler.timesteps[:1])
     code = model.semantic_encoder(images).unsqueeze(1)
-    return inferer.sample(torch.randn_like(images), model.unet, conditioning=code, verbose=False)
+    return noisy, inferer.sample(noisy, model.unet, conditioning=code, verbose=False)
 
 
-def save_picture(originals: Tensor, reconstructions: Tensor, path: Path) -> None:
-    rows = [np.concatenate(list(images[:, 0].cpu().numpy()), axis=1) for images in (originals, reconstructions)]
+def save_picture(batches: list[Tensor], path: Path) -> None:
+    rows = [np.concatenate(list(images[:, 0].cpu().numpy()), axis=1) for images in batches]
     picture = Image.fromarray(((np.concatenate(rows).clip(-1, 1) + 1) * 127.5).astype(np.uint8))
-    zoom = max(1, 128 // picture.height)
+    zoom = max(1, 192 // picture.height)
     picture.resize((picture.width * zoom, picture.height * zoom), Image.Resampling.NEAREST).save(path)
 
 
@@ -117,8 +122,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="a folder of images (default: scikit-learn's digits)")
     parser.add_argument("--full", action="store_true", help="channels 128/256/256 and a ResNet-18, at 64 pixels")
-    parser.add_argument("--size", type=int, help="pixels a side, a multiple of 4 (default: 8, or 64 with --full)")
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--size", type=int, help="pixels a side, a multiple of 4 (default: 16, or 64 with --full)")
+    parser.add_argument("--steps", type=int, default=90)
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--float64", action="store_true")
     parser.add_argument("--out", type=Path, default=Path("runs/diffusion_autoencoder"))
@@ -127,11 +132,11 @@ def main() -> None:
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float64 if options.float64 else torch.float32)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    images = load_images(options.data, options.size or (64 if options.full else 8))
+    images = load_images(options.data, options.size or (64 if options.full else 16))
     loader = DataLoader(TensorDataset(images), min(options.batch, len(images)), shuffle=True, drop_last=True)
     model = DiffusionAutoencoder(options.full).to(device)
     inferer = make_inferer()
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-4 if options.full else 1e-3)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-4 if options.full else 3e-3)
 
     batches = (batch for _ in range(options.steps) for (batch,) in loader)
     progress = tqdm(range(options.steps), desc="training")
@@ -145,10 +150,10 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
     torch.save(model.state_dict(), options.out / "checkpoint.pt")
     originals = images[:SHOWN].to(device)
-    reconstructions = reconstruct(model, inferer, originals)
-    save_picture(originals, reconstructions, options.out / "reconstructions.png")
+    noisy, reconstructions = reconstruct(model, inferer, originals)
+    save_picture([originals, noisy, reconstructions], options.out / "reconstructions.png")
     print(f"reconstruction error {F.mse_loss(reconstructions, originals).item():.4f}")
-    print(f"wrote checkpoint.pt and reconstructions.png (originals above) to {options.out}")
+    print(f"wrote checkpoint.pt and reconstructions.png (rows: original, noisy, reconstructed) to {options.out}")
 
 
 if __name__ == "__main__":

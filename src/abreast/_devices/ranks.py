@@ -18,6 +18,7 @@ from torch import Tensor
 from abreast import _torch
 from abreast._devices.interface import Devices
 from abreast._devices.ledger import RUNNING, Ledger, Note
+from abreast._devices.mailbox import MOST_BYTES, Mailbox
 from abreast._frames import user_line
 
 T = TypeVar("T")
@@ -25,10 +26,6 @@ T = TypeVar("T")
 # The launcher ends a job whose ranks have died or parted, so a rank that waits is waiting for a slow one.
 _PATIENCE = datetime.timedelta(days=30)
 _SECONDS_FOR_LAUNCHER = 10
-
-
-def store_path(folder: Path) -> Path:
-    return folder / "store"
 
 
 def ledger_path(folder: Path) -> Path:
@@ -48,7 +45,8 @@ class Ranks(Devices):
         self._folder = folder
         self._process = os.getpid()
         self._ledger = Ledger(ledger_path(folder))
-        store = dist.FileStore(str(store_path(folder)), count)
+        self._mailbox = Mailbox(folder / "mail", rank, count)
+        store = dist.FileStore(str(folder / "store"), count)
         groups: Any = dist
         self._on_cpu = self._on_card = groups.ProcessGroupGloo(dist.PrefixStore("cpu", store), rank, count, _PATIENCE)
         if nccl:
@@ -62,14 +60,22 @@ class Ranks(Devices):
 
     def all_reduce(self, parts: Sequence[Tensor]) -> Callable[[], object]:
         part = torch.view_as_real(parts[0]) if parts[0].is_complex() else parts[0]
-        return self._start(f"sum {part.numel()} {part.dtype}", part, lambda group: group.allreduce([part]))
+        number = self._note(f"sum {part.numel()} {part.dtype}")
+        if part.is_cpu and 0 < part.nbytes <= MOST_BYTES:
+            torch.sum(self._mail(number, part), 0, out=part)
+            return lambda: None
+        return self._start(number, part, lambda group: group.allreduce([part]))
 
     def all_gather(self, parts: Sequence[Tensor], lengths: Sequence[int]) -> Sequence[Tensor]:
         own, longest = parts[0], max(lengths)
+        number = self._note(f"gather {lengths} {own.dtype}")
         if len(own) < longest:  # gloo takes only equal lengths
             own = torch.cat([own, own.new_zeros(longest - len(own))])
-        pieces = [torch.empty_like(own) for _ in lengths]
-        self._start(f"gather {lengths} {own.dtype}", own, lambda group: group.allgather([pieces], [own]))()
+        if own.is_cpu and 0 < own.nbytes <= MOST_BYTES:
+            pieces = list(self._mail(number, own))
+        else:
+            pieces = [torch.empty_like(own) for _ in lengths]
+            self._start(number, own, lambda group: group.allgather([pieces], [own]))()
         return [piece[:length] for piece, length in zip(pieces, lengths, strict=True)]
 
     def exchange(self, value: T) -> list[T]:
@@ -95,27 +101,38 @@ class Ranks(Devices):
             self._on_card.shutdown()
         return agreed
 
-    def _start(self, what: str, tensor: Tensor, collective: Callable[[Any], Any]) -> Callable[[], None]:
+    def _note(self, collective: str) -> int:
         line = user_line()
         if not self.can_meet:
             raise RuntimeError(
                 f"{line}: a split tensor was read in another thread or a worker process, where its parts cannot be "
                 "gathered. Hand over abreast.whole(tensor), or tensor.item(), from the main thread."
             )
-        self.digest = zlib.crc32(f"{self.digest} {what}".encode())
-        number = self._ledger.write(self.rank, Note(self.digest, RUNNING, f"{line.file}:{line.number}"))
+        self.digest = zlib.crc32(f"{self.digest} {collective}".encode())
+        return self._ledger.write(self.rank, Note(self.digest, RUNNING, f"{line.file}:{line.number}"))
+
+    def _check(self, number: int) -> None:
+        if not self._ledger.agrees(number):
+            _give_up("the ranks have parted")
+
+    def _mail(self, number: int, own: Tensor) -> Tensor:
+        """Every rank's flat tensor, stacked."""
+        letters = self._mailbox.exchange(own.view(torch.uint8).numpy().tobytes())
+        self._check(number)
+        return torch.frombuffer(bytearray().join(letters), dtype=own.dtype).view(self.count, *own.shape)
+
+    def _start(self, number: int, tensor: Tensor, collective: Callable[[Any], Any]) -> Callable[[], None]:
         try:
             work = collective(self._on_card if tensor.is_cuda else self._on_cpu)
         except RuntimeError as error:
-            _give_up(f"{line}: a collective could not start: {error}")
+            _give_up(f"a collective could not start: {error}")
 
         def wait() -> None:
             try:
                 work.wait()
             except RuntimeError as error:
-                _give_up(f"{line}: a collective failed: {error}")
-            if not self._ledger.agrees(number):
-                _give_up(f"{line}: the ranks have parted")
+                _give_up(f"a collective failed: {error}")
+            self._check(number)
 
         return wait
 
@@ -124,5 +141,5 @@ def _give_up(message: str) -> NoReturn:
     """The script must not catch this and go on alone. The launcher usually knows the cause, and ends the job first."""
     sys.stdout.flush()
     time.sleep(_SECONDS_FOR_LAUNCHER)
-    print(f"abreast: {message}", file=sys.stderr, flush=True)
+    print(f"abreast: {user_line()}: {message}", file=sys.stderr, flush=True)
     os._exit(1)

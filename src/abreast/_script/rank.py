@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import os
 import random
 import sys
@@ -60,12 +61,24 @@ def _as_one_process(job: Job, ranks: Ranks) -> Iterator[None]:
     np.random.seed(job.seed)
     torch.manual_seed(job.seed)
     with (
+        _rare_full_collections(),
         hidden_launcher(),
         transparent_data_parallel(),
         saving_once(ranks),
         Session(ranks, same_dropout=job.same_dropout).active(cutting=job.ranks > 1),
     ):
         yield
+
+
+@contextlib.contextmanager
+def _rare_full_collections() -> Iterator[None]:
+    """Split tensors that wait for backward look long-lived, and would set off a scan of the heap every few steps."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, 30 * old)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
 
 
 def _end_with(launcher: int) -> None:

@@ -45,6 +45,10 @@ class RowPlan:
         ]
         self._takes = [(operand.place, take) for operand in signature.operands if (take := self._take(operand))]
         self._takes += [(place, self._take_size(axis)) for place, axis in self._sizes]
+        # The commonest call on a rank needs nothing but the parts that stand at these positions.
+        fitting = [each.place.position for each in choice.axes if choice.fits(each) and each.place.within is None]
+        is_simple = len(self._rows) == 1 and self._rows[0] and len(fitting) == len(self._takes)
+        self._parts = fitting if is_simple else None
         self._mark = zlib.crc32(repr((operator.name, choice.cut, [each.shape for each in choice.axes])).encode())
         self._join: Join | None = None
         self._is_usable = True
@@ -54,13 +58,20 @@ class RowPlan:
         if not self._is_usable or (self._written and any(p.get(given).split_storage.exposed for p in self._written)):
             return self._whole(args, kwargs)
         self._devices.digest += self._mark
-        # Take everything before any device writes: two arguments may share a storage.
-        rows = [self._local(given, slot) for slot in self._slots]
-        if self._join is not None:
-            results = self._run(rows, around)
-        else:
+        if self._parts is not None and self._join is not None and around is None:
+            row = list(given)
+            for position in self._parts:
+                row[position] = parts_of(row[position])[0]
             try:
-                results = self._run_first(rows, around)
+                results = [self._signature.run(row)]
+            except Exception as error:
+                self._devices.kernel_failed(self._signature.operator.name, error)
+                raise
+        else:
+            # Take everything before any device writes: two arguments may share a storage.
+            rows = [self._local(given, slot) for slot in self._slots]
+            try:
+                results = self._run_first(rows, around) if self._join is None else self._run(rows, around)
             except CannotSplit:
                 self._is_usable = False
                 return self._whole(args, kwargs)
@@ -74,11 +85,7 @@ class RowPlan:
     def _local(self, given: Sequence[Any], slot: int) -> list[Any]:
         row = list(given)
         for place, take in self._takes:
-            position, within = place
-            if within is None:
-                row[position] = take(row[position], slot)
-            else:
-                place.put(row, take(place.get(given), slot))
+            place.put(row, take(place.get(given), slot))
         # A device with no rows computes on stand-ins, so that it has results of every kind, and these are dropped.
         return row if self._rows[slot] else self._stand_ins(row, _STAND_IN_ROWS)
 

@@ -1,5 +1,6 @@
 """Views. They move no data: the operator runs on a meta tensor, and the result's strides say where its rows lie."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -41,7 +42,8 @@ def _layouts(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any])
     return layout(views) if isinstance(views, Tensor) else [layout(view) for view in views]
 
 
-def _view(base: SplitTensor, layout: Layout) -> SplitTensor:
+def _view(layout: Layout, args: Sequence[Any], kwargs: object = None) -> SplitTensor:
+    base = args[0]
     # A view shares its base's version counter, which only tensors made outside inference mode have.
     if base.is_inference() is not torch.is_inference_mode_enabled():
         with torch.inference_mode(base.is_inference()):
@@ -52,8 +54,8 @@ def _view(base: SplitTensor, layout: Layout) -> SplitTensor:
 def view_plan(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan:
     layouts = _layouts(operator, args, kwargs)
     if isinstance(layouts, Layout):
-        return lambda args, kwargs: _view(args[0], layouts)
-    return lambda args, kwargs: [_view(args[0], layout) for layout in layouts]
+        return functools.partial(_view, layouts)
+    return lambda args, kwargs: [_view(layout, args) for layout in layouts]
 
 
 def reshape_in_place(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
@@ -62,7 +64,7 @@ def reshape_in_place(operator: Operator, args: Sequence[Any], kwargs: Mapping[st
     if operator.packet not in _RESETS_STORAGE and isinstance(tensor, SplitTensor):
         layout = _layouts(operator, args, kwargs)
         assert isinstance(layout, Layout)
-        rebind(tensor, _view(tensor, layout))
+        rebind(tensor, _view(layout, args))
         return tensor
     why = Why(operator.name, Reason.WRITES_WHOLE)
     plain = operator.kernel(*_torch.tree_map_only(SplitTensor, lambda each: exposed(each, why), list(args)), **kwargs)
