@@ -1,17 +1,21 @@
 """Your one-GPU training script, on N GPUs, with the same answer and no rewrite."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from abreast._explain import explain, whole
+    from abreast._explain import explain as explain
+    from abreast._explain import whole as whole
 
-__all__ = ["explain", "whole"]
+_HOMES = {
+    "explain": "abreast._explain",
+    "whole": "abreast._explain",
+}
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which `abreast --help` and a mistyped command should not cost.
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module 'abreast' has no attribute {name!r}")
-    from abreast import _explain
-
-    return getattr(_explain, name)
+    return getattr(import_module(_HOMES[name]), name)

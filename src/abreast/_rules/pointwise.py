@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from abreast._geometry import is_dense, memory_order
 from abreast._rules.notation import RULES, Axes, Rule, composition_for, named, rule_for, spelled
 from abreast._rules.operators import Call, Operator, aten
-from abreast._geometry import is_dense, memory_order
 
 # These read their tensor's shape, dtype and device, and never its values.
 READS_NO_VALUES = {

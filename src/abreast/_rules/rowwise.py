@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from abreast._rules.notation import Axes, Rule, RULES, axes_except, composition_for, named, rule, rule_for
+from abreast._rules.notation import RULES, Axes, Rule, axes_except, composition_for, named, rule, rule_for
 from abreast._rules.operators import Call, aten
 
 

@@ -12,7 +12,7 @@ from abreast._geometry import blank_like, is_dense, own_rows, packed, resized
 from abreast._rules.notation import Axes, Held
 from abreast._rules.pointwise import READS_NO_VALUES
 from abreast._split.plans.choice import Choice, axis_of, term_of
-from abreast._split.plans.operands import Operand, Place, Plan, Signature
+from abreast._split.plans.operands import Operand, Plan, Signature
 from abreast._split.plans.results import CannotSplit, Join, Joiner
 from abreast._split.tally import Reason, Why
 from abreast._split.tensor import parts_of, values

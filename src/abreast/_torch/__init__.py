@@ -1,4 +1,4 @@
-"""Every private torch API that abreast touches, so that a new torch release breaks one file and its tests.
+"""Every private torch API that abreast touches, so that a new torch release breaks one package and its tests.
 
 Operator names (`aten._softmax`) are not listed here: they belong to the rules.
 """
