@@ -134,7 +134,8 @@ def own_rows(whole: Tensor, axis: int, cut: Cut, device: int) -> Tensor:
     start, stop = cut.bounds[device : device + 2]
     if cut.repeats == 1:
         return whole.narrow(axis, start, stop - start)
-    return whole.unflatten(axis, (cut.repeats, -1)).narrow(axis + 1, start, stop - start).flatten(axis, axis + 1)
+    stretches = torch.unflatten(whole, axis, (cut.repeats, cut.bounds[-1]))
+    return stretches.narrow(axis + 1, start, stop - start).flatten(axis, axis + 1)
 
 
 def flat(dense: Tensor) -> Tensor:

@@ -56,6 +56,11 @@ class Ledger:
                     notes[rank] = Note(digest, status, line.decode(errors="replace"))
         return notes
 
+    def endings(self) -> dict[int, int]:
+        """The exit status of each rank whose script has ended."""
+        last = {rank: self.read(self.latest(rank)).get(rank) for rank in range(self.ranks)}
+        return {rank: note.status for rank, note in last.items() if note is not None and note.status != RUNNING}
+
     def agrees(self, number: int) -> bool:
         return len({(note.digest, note.status) for note in self.read(number).values()}) <= 1
 

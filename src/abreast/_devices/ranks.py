@@ -59,6 +59,8 @@ class Ranks(Devices):
         return in_step and os.getpid() == self._process
 
     def all_reduce(self, parts: Sequence[Tensor]) -> Callable[[], object]:
+        if parts[0].is_meta:
+            return lambda: None
         part = torch.view_as_real(parts[0]) if parts[0].is_complex() else parts[0]
         number = self._note(f"sum {part.numel()} {part.dtype}")
         if part.is_cpu and 0 < part.nbytes <= MOST_BYTES:
@@ -68,6 +70,8 @@ class Ranks(Devices):
 
     def all_gather(self, parts: Sequence[Tensor], lengths: Sequence[int]) -> Sequence[Tensor]:
         own, longest = parts[0], max(lengths)
+        if own.is_meta:
+            return [own.new_empty(length) for length in lengths]
         number = self._note(f"gather {lengths} {own.dtype}")
         if len(own) < longest:  # gloo takes only equal lengths
             own = torch.cat([own, own.new_zeros(longest - len(own))])
@@ -94,9 +98,12 @@ class Ranks(Devices):
         """Wait until every rank has ended or gone another way. Returns whether all ended alike."""
         number = self._ledger.write(self.rank, Note(0, status, ""))
         deadline = time.monotonic() + _SECONDS_FOR_LAUNCHER if status and self.rank == 0 else float("inf")
-        while min(map(self._ledger.latest, range(self.count))) < number and time.monotonic() < deadline:
+        while time.monotonic() < deadline:
+            ended = self._ledger.endings()
+            if all(rank in ended or self._ledger.latest(rank) >= number for rank in range(self.count)):
+                break
             time.sleep(0.005)
-        agreed = self._ledger.agrees(number)
+        agreed = len(self._ledger.read(number)) == self.count and self._ledger.agrees(number)
         if agreed and self._on_card is not self._on_cpu:
             self._on_card.shutdown()
         return agreed

@@ -1,10 +1,10 @@
 """Where splitting can start: the functions in which a weight meets an input. They are also where work is counted."""
 
 from collections.abc import Callable, Sequence
-from math import prod
+from math import inf, prod
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor, nn, strided
 
 from abreast import _torch
 from abreast._rules.operators import aten
@@ -41,7 +41,11 @@ def is_weight(tensor: Tensor) -> bool:
 
 
 def _leading(x: Tensor, last: int = 1) -> tuple[int, ...]:
-    return tuple(range(x.dim() - last))
+    """The batch is usually outermost in memory, even after a transpose."""
+    axes = range(x.dim() - last)
+    return tuple(
+        axes if x.is_nested or x.layout is not strided else sorted(axes, key=lambda axis: -(x.stride(axis) or inf))
+    )
 
 
 def _convolution(x: Tensor, weight: Tensor, *_: Any) -> Meeting:
@@ -102,7 +106,9 @@ ENTRIES: dict[Any, Entry] = {
     aten.embedding.default: Entry(lambda weight, x, *_: Meeting(weight, 1, _leading(x, 0)), _no_work),
     aten.matmul.default: Entry(_product, _product_work),
     aten.mm.default: Entry(_product, _product_work),
-    aten.addmm.default: Entry(lambda _, *pair: _product(*pair, first=1), lambda y, _, *pair: _product_work(y, *pair)),
+    aten.addmm.default: Entry(
+        lambda _, left, right: _product(left, right, 1), lambda y, _, *pair: _product_work(y, *pair)
+    ),
     aten.bmm.default: Entry(_nothing, _product_work),
     aten.baddbmm.default: Entry(_nothing, lambda y, _, *pair: _product_work(y, *pair)),
     aten.einsum.default: Entry(_einsum, _einsum_work),

@@ -1,9 +1,17 @@
 """Convolutions, pooling, resampling and padding."""
 
-from abreast._rules.notation import named, rule
-from abreast._rules.operators import aten
+from abreast._rules.notation import Axes, named, rule, rule_for, spelled
+from abreast._rules.operators import Call, aten
 
-rule([aten.convolution, aten._convolution], "b -> b")
+
+@rule_for([aten.convolution, aten._convolution])
+def convolution(call: Call) -> Axes:
+    """A gradient penalty convolves over the batch, which then stands where the input's channels do."""
+    if call.groups != 1:
+        return spelled(call, "b -> b")
+    return spelled(call, "b k, k -> b" if call.transposed else "b k, _ k -> b", addends=["bias"])
+
+
 rule(aten.convolution_backward, "b, b -> b, sum")
 
 for _rank in (1, 2, 3):

@@ -47,6 +47,7 @@ class Axes:
 Rule = Callable[[Call], Axes | None]
 Composition = Callable[[Call], Any]
 T = TypeVar("T")
+AnyRule = TypeVar("AnyRule", bound=Rule)
 
 
 class Table(dict[Any, T]):
@@ -73,9 +74,14 @@ def rule(ops: Any, notation: str, **options: Any) -> None:
     RULES.add(ops, lambda call: spelled(call, notation, **options))
 
 
-def rule_for(ops: Any) -> Callable[[Rule], Rule]:
+def rule_for(ops: Any) -> Callable[[AnyRule], AnyRule]:
     """For a rule that depends on the arguments. It may look at shapes, dtypes and options, but not at floats."""
-    return lambda function: RULES.add(ops, function)
+
+    def register(function: AnyRule) -> AnyRule:
+        RULES.add(ops, function)
+        return function
+
+    return register
 
 
 def composition_for(ops: Any) -> Callable[[Composition], Composition]:

@@ -39,7 +39,7 @@ def lead_streams(rank: int, log: Path) -> Iterator[None]:
             sys.stdout.reconfigure(line_buffering=True)  # the launcher may have to kill this process
         yield
         return
-    for descriptor, path in enumerate([os.devnull, os.devnull, log]):
+    for descriptor, path in enumerate([os.devnull, os.devnull, str(log)]):
         opened = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND)
         os.dup2(opened, descriptor)
         os.close(opened)

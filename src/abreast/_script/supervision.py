@@ -37,7 +37,7 @@ class Supervisor:
 
     def _verdict(self) -> int | None:
         codes = [process.poll() for process in self._processes]
-        ended = self._endings()
+        ended = self._ledger.endings()
         if ended.get(0, 0) > 0:
             # The lead has shown its own traceback. It is left to close its files.
             return None if codes[0] is None else ended[0]
@@ -51,10 +51,6 @@ class Supervisor:
             if time.monotonic() > self._first_failure + _SECONDS_TO_CATCH_UP:
                 return self._failed_alone(failed[0], ended[failed[0]])
         return None if None in codes else _as_status(codes[0] or 0)
-
-    def _endings(self) -> dict[int, int]:
-        last = {rank: self._ledger.read(self._ledger.latest(rank)).get(rank) for rank in range(self._ledger.ranks)}
-        return {rank: note.status for rank, note in last.items() if note is not None and note.status != RUNNING}
 
     def _others_wait_for(self, rank: int) -> bool:
         """A script may end with `os._exit(0)`, which is a fault only if it does so on some ranks."""

@@ -17,7 +17,7 @@ _BY_VALUE = frozenset({int, str, type(None), torch.dtype, torch.device, torch.la
 _NO_KEYWORDS: Mapping[str, Any] = {}
 
 
-def _describe(arguments: Iterable[Any], key: list[Hashable]) -> None:
+def _describe(arguments: Iterable[Any], key: list[Any]) -> None:
     """Add all that a plan may depend on. Floats count only by type, so that a schedule does not flood the cache."""
     for value in arguments:
         kind = type(value)
@@ -43,7 +43,7 @@ def _describe(arguments: Iterable[Any], key: list[Hashable]) -> None:
 
 
 def dispatch(cls: type, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Any:
-    description: list[Hashable] = [id(op), torch.get_default_dtype()]  # an operator's own hash is slow
+    description: list[Any] = [id(op), torch.get_default_dtype()]  # an operator's own hash is slow
     _describe(args, description)
     if kwargs:
         description += kwargs

@@ -105,10 +105,11 @@ def _cut_input(session: "Session", operator: Operator, meeting: Meeting, row: li
 
 
 def _obstacle(session: "Session", x: Tensor, meeting: Meeting) -> Reason | None:
-    usual = type(x) is SplitTensor or (type(x) in (Tensor, nn.Parameter) and is_ordinary(x))
+    usual = all(type(each) is SplitTensor or is_ordinary(each) for each in (x, meeting.weight))
+    usual = usual and type(x) in (Tensor, nn.Parameter, SplitTensor) and not x.is_meta
     traced = _torch.transforms_are_active() or torch.jit.is_tracing() or torch.compiler.is_compiling()
     # A DataLoader's worker inherits the handlers, and has no part in collectives.
-    if not usual or not is_ordinary(meeting.weight) or traced or os.getpid() != session.process:
+    if not usual or traced or os.getpid() != session.process:
         return Reason.UNUSUAL_INPUT
     if is_weight(x):
         return Reason.NO_WEIGHT

@@ -44,11 +44,11 @@ class SplitTensor(Tensor):
     untyped_storage = _on_whole("untyped_storage", shares_memory=True)
     __dlpack__ = _on_whole("__dlpack__", shares_memory=True)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         text = repr(values(self, Why("print", Reason.LEAVES_TORCH)))
         if self.grad_fn is not None:
-            return f"{text[:-1]}, grad_fn=<{type(self.grad_fn).__name__}>)"
-        return f"{text[:-1]}, requires_grad=True)" if self.requires_grad else text
+            return _torch.with_suffix(text, f"grad_fn=<{type(self.grad_fn).__name__}>")
+        return _torch.with_suffix(text, "requires_grad=True") if self.requires_grad else text
 
     def __format__(self, format_spec: str) -> str:
         return format(self.item(), format_spec) if self.dim() == 0 else object.__format__(self, format_spec)
@@ -92,7 +92,7 @@ def is_split(tensor: object) -> bool:
 
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether a tensor is nothing but strided memory, so that rows can be cut from it."""
-    special = tensor.is_nested or tensor.is_quantized or tensor.is_meta or _torch.has_own_dispatch(tensor)
+    special = tensor.is_nested or tensor.is_quantized or _torch.has_own_dispatch(tensor)
     return tensor.layout is torch.strided and not special
 
 

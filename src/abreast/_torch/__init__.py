@@ -34,6 +34,11 @@ def has_own_dispatch(tensor: Tensor) -> bool:
     return bool(_C._dispatch_keys(tensor).has(_C.DispatchKey.Python))
 
 
+def with_suffix(printed: str, suffix: str) -> str:
+    """Add an item to a printed tensor, and break the line where torch would."""
+    return str(torch._tensor_str._add_suffixes(printed[:-1], [suffix], len("tensor("), False))
+
+
 def view_base(tensor: Tensor) -> Tensor:
     """The tensor that `tensor` is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
@@ -73,7 +78,7 @@ def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
 # Autograd
 
 beneath_autograd: Callable[[], Any] = _C._AutoDispatchBelowADInplaceOrView
-AccumulateGrad: type = _C._functions.AccumulateGrad
+AccumulateGrad: Any = _C._functions.AccumulateGrad
 running_node: Callable[[], Any] = _C._current_autograd_node
 backward_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside backward
 
@@ -85,7 +90,7 @@ def at_end_of_backward(callback: Callable[[], None]) -> None:
 def forward_clock() -> int:
     """How many autograd nodes had been made when the running code first ran: now, or before, if it is recomputed."""
     node = running_node()
-    return int(torch.autograd._get_sequence_nr() if node is None else node._sequence_nr())
+    return int(_C._autograd._get_sequence_nr() if node is None else node._sequence_nr())
 
 
 # Intercepting chosen operators. A dispatch mode would cost every operator a trip to Python. This dispatch key

@@ -1,0 +1,21 @@
+import pytest
+import torch
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a real CUDA card")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _one_thread():
+    """Tensors here are tiny, and threads only add waiting."""
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
+def float64():
+    torch.manual_seed(0)
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)

@@ -1,0 +1,67 @@
+import inspect
+
+import torch
+from support import splitting
+from torch import nn
+
+import abreast
+from abreast._frames import Line
+
+
+def test_a_gather_is_reported_with_its_operator_line_bytes_and_reason():
+    layer = nn.Linear(4, 8)
+    with splitting():
+        for _ in range(3):
+            layer(torch.randn(16, 4)).cumsum(0)
+            line = inspect.currentframe().f_lineno - 1
+        report = abreast.explain()
+    (gather,) = report.gathers
+    assert (gather.operator, gather.file, gather.line) == ("aten.cumsum", __file__, line)
+    assert (gather.count, gather.bytes, report.split_share, report.devices) == (3, 3 * 16 * 8 * 4, 1, 2)
+    assert f"test_explain.py:{line}: aten.cumsum, 1.5 KiB in 3 gathers: it needs rows that lie on" in str(report)
+
+
+def test_the_share_counts_work_and_names_what_ran_whole():
+    layer = nn.Linear(4, 8)
+    with splitting():
+        layer(torch.randn(3, 4))
+        layer(torch.randn(1, 4))
+        report = abreast.explain()
+    assert report.split_share == 0.75
+    assert str(report).startswith("75% of the work was split")
+    assert "aten.linear, 25% of the work: its input has a single row" in str(report)
+
+
+def test_it_says_plainly_when_nothing_was_split():
+    assert str(abreast.explain()).startswith("Nothing was split: this program was not started by")
+    with splitting():
+        assert str(abreast.explain()).startswith("Nothing was split: the script ran no matrix product")
+        torch.ones(4, 4) @ torch.ones(4, 4)
+        assert str(abreast.explain()).startswith("Nothing was split: each of 2 parts")
+        assert "no weight has met its inputs" in str(abreast.explain())
+
+
+def test_the_report_stays_a_few_lines_and_keeps_the_largest():
+    layer = nn.Linear(4, 8)
+    with splitting():
+        for rows in range(2, 22):
+            exec(compile("\n" * rows + "layer(torch.randn(rows, 4)).flip(0)", "loop.py", "exec"))
+        report = abreast.explain()
+    assert len(report.gathers) == 20
+    assert str(report).splitlines()[2].startswith("  loop.py:22")
+    assert str(report).splitlines()[6:] == ["  and 16 smaller ones"]
+
+
+def test_a_file_name_cannot_command_the_terminal():
+    assert str(Line("/a\x1b[2J.py", 3)) == "/a\\x1b[2J.py:3"
+
+
+def test_whole_gives_a_plain_tensor_through_which_gradients_flow():
+    layer, x = nn.Linear(4, 2), torch.randn(6, 4)
+    with splitting():
+        y = abreast.whole(layer(x))
+        y.sum().backward()
+        assert "abreast.whole() asked for it" in str(abreast.explain())
+    assert type(y) is torch.Tensor
+    assert layer.bias.grad.tolist() == [6, 6]
+    assert abreast.whole(x) is x

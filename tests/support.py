@@ -1,0 +1,72 @@
+"""What many tests need: parts in one process, split copies, and the command."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+import abreast
+from abreast._devices.one_process import OneProcess
+from abreast._geometry import Cut
+from abreast._split.entry import cut_copy
+from abreast._split.session import Session
+
+ROOT = Path(__file__).parents[1]
+COMMAND = [sys.executable, "-m", "abreast"]
+ON_CPU = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+
+
+class CountingDevices(OneProcess):
+    def __init__(self, count):
+        super().__init__(count)
+        self.events = []
+
+    def all_reduce(self, parts):
+        self.events.append(("reduce", parts[0].numel(), parts[0].dtype))
+        wait = super().all_reduce(parts)
+        return lambda: (self.events.append(("wait",)), wait())
+
+    def all_gather(self, parts, lengths):
+        self.events.append(("gather", sum(lengths)))
+        return super().all_gather(parts, lengths)
+
+    @property
+    def collectives(self):
+        return [event[0] for event in self.events if event[0] in ("reduce", "gather")]
+
+
+def splitting(parts=2, **options):
+    return Session(CountingDevices(parts), **options).active()
+
+
+def split(tensor, axis=0, bounds=None):
+    """A split copy, through which gradients flow."""
+    session = Session.current
+    cut = Cut(tuple(bounds)) if bounds else Cut.even(tensor.shape[axis], session.devices.count)
+    return cut_copy(session, tensor, axis, cut)
+
+
+def plain(tree):
+    return tree_map_only(torch.Tensor, lambda tensor: abreast.whole(tensor.detach()), tree)
+
+
+def assert_same(actual, expected, tolerance=1e-9):
+    torch.testing.assert_close(plain(actual), plain(expected), rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def write_script(folder, source, name="train.py"):
+    (folder / name).write_text(textwrap.dedent(source).lstrip("\n"))
+    return name
+
+
+def run_command(folder, *arguments, **options):
+    options = {"env": ON_CPU, "stdin": None if "input" in options else subprocess.DEVNULL, "timeout": 300, **options}
+    return subprocess.run([*COMMAND, *map(str, arguments)], cwd=folder, capture_output=True, text=True, **options)
+
+
+def run_script(folder, source, *flags, **options):
+    return run_command(folder, "run", *flags, write_script(folder, source), **options)
