@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from abreast._explain import explain as explain
     from abreast._explain import whole as whole
+    from abreast._user_rules import rule as rule
 
 _HOMES = {
     "explain": "abreast._explain",
+    "rule": "abreast._user_rules",
     "whole": "abreast._explain",
 }
 __all__ = list(_HOMES)

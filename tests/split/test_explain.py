@@ -45,7 +45,10 @@ def test_the_report_stays_a_few_lines_and_keeps_the_largest():
     layer = nn.Linear(4, 8)
     with splitting():
         for rows in range(2, 22):
-            exec(compile("\n" * rows + "layer(torch.randn(rows, 4)).flip(0)", "loop.py", "exec"))
+            exec(
+                compile("\n" * rows + "layer(torch.randn(rows, 4)).flip(0)", "loop.py", "exec"),
+                {**globals(), "layer": layer, "rows": rows},
+            )
         report = abreast.explain()
     assert len(report.gathers) == 20
     assert str(report).splitlines()[2].startswith("  loop.py:22")

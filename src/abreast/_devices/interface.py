@@ -13,6 +13,7 @@ class Devices(ABC):
         self.description = description
         self.count = count
         self.held = held
+        self.varying_device: str | None = None  # the type on which a kernel can give each process other bits
         self.digest = 0  # of every operator that has run split; equal in all processes while they agree
 
     @abstractmethod
@@ -22,6 +23,9 @@ class Devices(ABC):
     @abstractmethod
     def all_gather(self, parts: Sequence[Tensor], lengths: Sequence[int]) -> Sequence[Tensor]:
         """Every device's flat part, given how many elements each has."""
+
+    def take_leads(self, whole: Tensor) -> None:  # noqa: B027
+        """Overwrite a contiguous tensor, which every process has computed, with the first process's."""
 
     def kernel_failed(self, operator: str, error: Exception) -> None:  # noqa: B027
         """Say that an operator raised on this process's part, which it may not have done on the others'."""

@@ -42,6 +42,7 @@ class Ranks(Devices):
     def __init__(self, folder: Path, rank: int, count: int, *, nccl: bool, description: str) -> None:
         super().__init__(count, (rank,), description)
         self.rank = rank
+        self.varying_device = "cuda" if torch.cuda.is_available() else None
         self._folder = folder
         self._process = os.getpid()
         self._ledger = Ledger(ledger_path(folder))
@@ -81,6 +82,11 @@ class Ranks(Devices):
             pieces = [torch.empty_like(own) for _ in lengths]
             self._start(number, own, lambda group: group.allgather([pieces], [own]))()
         return [piece[:length] for piece, length in zip(pieces, lengths, strict=True)]
+
+    def take_leads(self, whole: Tensor) -> None:
+        if self.can_meet:
+            memory = whole.view(-1).view(torch.uint8)
+            self._start(self._note(f"broadcast {len(memory)}"), memory, lambda group: group.broadcast([memory]))()
 
     def exchange(self, value: T) -> list[T]:
         """Every rank's value. No rank returns before all have arrived."""

@@ -35,6 +35,7 @@ class Operator:
         self.defaults = {argument.name: argument.default_value for argument in schema.arguments}
         self.tensor_names = [argument.name for argument in schema.arguments if "Tensor" in str(argument.type)]
         self.written = {a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write}
+        self.returns_first = len(schema.returns) == 1 and schema.returns[0].alias_info is not None
         self.maybe_written = {"running_mean", "running_var"} if self.packet in _UNDECLARED_WRITES else set()
 
     @property

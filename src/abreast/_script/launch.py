@@ -91,6 +91,7 @@ def _environment(job: Job, rank: int) -> dict[str, str]:
         "PYTHONHASHSEED": hash_seed if hash_seed.isdigit() else str(job.seed),  # sets must have one order
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
-        "TORCHDYNAMO_DISABLE": "1",  # compiled kernels would read a split tensor's memory directly
     }
+    if job.ranks > 1:
+        environment["TORCHDYNAMO_DISABLE"] = "1"  # compiled kernels would read a split tensor's memory directly
     return {**environment, "CUDA_VISIBLE_DEVICES": job.cards[rank]} if job.cards else environment

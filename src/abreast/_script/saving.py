@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from abreast._devices.ranks import Ranks
 from abreast._patching import patched
 from abreast._split.tally import Reason, Why
-from abreast._split.tensor import values
+from abreast._split.tensor import gather_within
 
 _PLAIN_FILES = (io.FileIO, io.BufferedWriter, io.BufferedRandom)
 
@@ -35,7 +34,7 @@ def saving_once(ranks: Ranks) -> Iterator[None]:
         if identity is None or not ranks.can_meet:
             _write(f, write)
         else:
-            _gather_all(obj)
+            gather_within(obj, Why("torch.save", Reason.LEAVES_TORCH))
             _write_once(ranks, f, identity, write)
 
     with patched(torch, save=save), patched(torch.serialization, save=save):
@@ -95,19 +94,3 @@ def _sendable(error: Exception) -> Exception:
     except Exception:
         return RuntimeError(f"{type(error).__name__}: {error}")
     return error
-
-
-def _gather_all(saved: object) -> None:
-    """A gather takes every rank, so it cannot wait until the writer meets the tensor."""
-    found: list[Tensor] = []
-
-    class Finder(pickle.Pickler):
-        def persistent_id(self, obj: object) -> int | None:
-            if isinstance(obj, Tensor):
-                found.append(obj)
-            return 0 if isinstance(obj, Tensor) or torch.is_storage(obj) else None
-
-    with contextlib.suppress(Exception), Path(os.devnull).open("wb") as nowhere:  # the writer will raise it again
-        Finder(nowhere, pickle.HIGHEST_PROTOCOL).dump(saved)
-    for tensor in found:
-        values(tensor, Why("torch.save", Reason.LEAVES_TORCH))

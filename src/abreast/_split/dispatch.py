@@ -15,6 +15,7 @@ MOST_PLANS = 16384
 _plans: dict[Hashable, Plan] = {}
 _BY_VALUE = frozenset({int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format})
 _NO_KEYWORDS: Mapping[str, Any] = {}
+forget_plans = _plans.clear
 
 
 def _describe(arguments: Iterable[Any], key: list[Any]) -> None:
@@ -54,7 +55,7 @@ def dispatch(cls: type, op: Any, types: Any, args: Sequence[Any] = (), kwargs: M
     plan = _plans.get(key)
     if plan is None:
         if len(_plans) >= MOST_PLANS:
-            _plans.clear()
+            forget_plans()
         plan = _plans[key] = make_plan(operator_of(op), args, kwargs)
     return plan(args, kwargs)
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from abreast import _torch
 from abreast._geometry import Cut, Window, is_dense, packed
-from abreast._rules.entries import ENTRIES, Entry, Meeting, is_weight
+from abreast._rules.entries import ENTRIES, VARYING, Entry, Meeting, is_weight
 from abreast._rules.operators import Operator, operator_of
 from abreast._split.layout import Element, cut_layout
 from abreast._split.plans.operands import Place
@@ -41,7 +41,28 @@ def cut_copy(session: "Session", tensor: Tensor, axis: int, cut: Cut, origin: Si
 
 
 def handlers(session: "Session") -> dict[Any, Callable[..., Any]]:
-    return {op: _handler(session, operator_of(op), entry) for op, entry in ENTRIES.items()}
+    found = {op: _handler(session, operator_of(op), entry) for op, entry in ENTRIES.items()}
+    for op in VARYING if session.devices.varying_device else ():
+        found[op] = _agreeing(session, found.get(op) or _torch.passing_on(op))
+    return found
+
+
+def _agreeing(session: "Session", call: Callable[..., Any]) -> Callable[..., Any]:
+    """Whole tensors must be equal on all ranks to the last bit, or weights drift apart and branches part."""
+
+    def handle(*args: Any, **kwargs: Any) -> Any:
+        result = call(*args, **kwargs)
+        for each in result if isinstance(result, tuple) else [result]:
+            if each is None or not (each.is_floating_point() and each.numel()) or _torch.transforms_are_active():
+                continue
+            if is_ordinary(each) and each.device.type == session.devices.varying_device:
+                with _torch.beneath_autograd():
+                    dense = each.contiguous()
+                    session.devices.take_leads(dense)
+                    each.copy_(dense)
+        return result
+
+    return handle
 
 
 def _handler(session: "Session", operator: Operator, entry: Entry) -> Callable[..., Any]:
@@ -55,7 +76,7 @@ def _handler(session: "Session", operator: Operator, entry: Entry) -> Callable[.
                 result = operator.kernel(*row, **kwargs)
             finally:
                 session.in_dropout = False
-        if _torch.backward_id() < 0:
+        if _torch.backward_id() < 0 and not torch.jit.is_tracing():
             _count(session, operator, entry, args, result, reason)
         return result
 

@@ -13,6 +13,7 @@ from abreast._devices.interface import Devices
 from abreast._patching import patched
 from abreast._split.entry import handlers
 from abreast._split.gradients import Gradients
+from abreast._split.native import whole_for_native_code
 from abreast._split.sites import Sites
 from abreast._split.tally import Tally
 from abreast._split.tensor import data_property
@@ -38,5 +39,6 @@ class Session:
             patched(Tensor, data=data_property),
             register_optimizer_step_post_hook(lambda *_: self.sites.review()),
             _torch.intercepting(handlers(self) if cutting else {}),
+            whole_for_native_code(),
         ):
             yield self

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from abreast import _torch
 from abreast._frames import user_line
 from abreast._geometry import Bands, flat
+from abreast._split.streams import follow, stream_of
 from abreast._split.tally import Why
 
 if TYPE_CHECKING:
@@ -32,9 +33,10 @@ def summed_as(dtype: torch.dtype) -> torch.dtype:
 class Storage(ABC):
     """`parts` has one dense tensor for each device that this process holds."""
 
-    __slots__ = ("parts", "session")
+    __slots__ = ("parts", "session", "stream")
     session: "Session"
     parts: list[Tensor]
+    stream: Any  # on which the whole, or a sum's terms, were made
 
     @abstractmethod
     def whole(self, why: Why) -> Tensor:
@@ -74,9 +76,11 @@ class RowStorage(Storage):
             pieces = devices.all_gather(own, [periods * width for width in widths])
             joined = torch.cat([piece.view(periods, width) for piece, width in zip(pieces, widths, strict=True)], 1)
             self.copy = joined.view(-1).view(self.parts[0].dtype)
+            self.stream = stream_of(joined)
             self.session.tally.gathered(why, joined.numel())
             if self.origin is not None and why.reason.blames_axis:
                 self.origin.gathered_bytes += joined.numel()
+        follow(self.stream, self.copy)
         return self.copy
 
     def expose(self, why: Why) -> Tensor:
@@ -101,6 +105,7 @@ class SumStorage(Storage):
     def __init__(self, session: "Session", parts: list[Tensor], dtype: torch.dtype) -> None:
         self.session = session
         self.parts = parts  # of `dtype`, or of the wider type that it is summed as
+        self.stream = stream_of(parts[0]) if parts else None
         self.dtype = dtype
         self.reduction: Reduction | None = None
         self.total: Tensor | None = None
@@ -119,6 +124,7 @@ class SumStorage(Storage):
             with _torch.beneath_autograd():  # terms made in inference mode are added in place outside it too
                 (self.reduction or Reduction([self])).finish()
         assert self.total is not None
+        follow(self.stream, self.total)
         return self.total
 
 
@@ -128,6 +134,8 @@ class Reduction:
     def __init__(self, sums: Sequence[SumStorage]) -> None:
         self._sums = sums
         wide = summed_as(sums[0].dtype)
+        for storage in sums:
+            follow(storage.stream, storage.parts[0])
         buffers = []
         for terms in zip(*(storage.parts for storage in sums), strict=True):
             flats = [flat(term).to(wide) for term in terms]
@@ -147,6 +155,7 @@ class Reduction:
             _torch.copy_each(totals, self._buffer.split([total.numel() for total in totals]))
         for storage, total in zip(self._sums, totals, strict=True):
             storage.total, storage.reduction, storage.parts = total, None, []
+            storage.stream = stream_of(total)
 
 
 class PerDeviceStorage(Storage):

@@ -4,8 +4,12 @@ It lives beneath autograd, so hooks, custom Functions, checkpointing and gradien
 What this class does define is every method that reaches a tensor's memory without going through an operator.
 """
 
+import contextlib
 import copy
+import os
+import pickle
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,9 +28,18 @@ def _on_whole(name: str, *, shares_memory: bool) -> Callable[..., Any]:
 
     def method(self: "SplitTensor", *args: Any, **kwargs: Any) -> Any:
         plain = exposed(self, why) if shares_memory else values(self, why).detach()
-        return getattr(plain.requires_grad_(self.requires_grad), name)(*args, **kwargs)
+        others = [values(each, why) for each in args]
+        result = getattr(plain.requires_grad_(self.requires_grad), name)(*others, **kwargs)
+        return self if result is plain else result
 
     return method
+
+
+class _Absent:
+    """Hides an inherited attribute, on the class as on its instances."""
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        raise AttributeError("a split tensor has no memory of its own")
 
 
 class SplitTensor(Tensor):
@@ -42,7 +55,16 @@ class SplitTensor(Tensor):
     numpy = _on_whole("numpy", shares_memory=True)
     data_ptr = _on_whole("data_ptr", shares_memory=True)
     untyped_storage = _on_whole("untyped_storage", shares_memory=True)
+    const_data_ptr = _on_whole("const_data_ptr", shares_memory=True)
     __dlpack__ = _on_whole("__dlpack__", shares_memory=True)
+    __dlpack_c_exchange_api__ = _Absent()  # it would hand out the wrapper's own memory, of which there is none
+    apply_ = _on_whole("apply_", shares_memory=True)
+    map_ = _on_whole("map_", shares_memory=True)
+    map2_ = _on_whole("map2_", shares_memory=True)
+
+    def record_stream(self, s: Any) -> None:
+        for part in self.split_storage.parts:
+            part.record_stream(s)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         text = repr(values(self, Why("print", Reason.LEAVES_TORCH)))
@@ -75,8 +97,14 @@ class SplitTensor(Tensor):
         )
 
 
-def wrap(layout: Layout, storage: Storage, parts: list[Tensor] | None = None) -> SplitTensor:
+def wrap(
+    layout: Layout, storage: Storage, parts: list[Tensor] | None = None, base: Tensor | None = None
+) -> SplitTensor:
     tensor: SplitTensor = _torch.make_wrapper(SplitTensor, *layout.arguments)
+    if base is None:
+        _torch.forbid_data_pointer(tensor)  # an error, in place of a null pointer
+    else:
+        _torch.share_storage(tensor, base)  # C++ asks whether two tensors are aliases
     tensor.split_layout = layout
     tensor.split_storage = storage
     tensor.split_parts = parts
@@ -128,6 +156,22 @@ def gathered(tensor: SplitTensor, why: Why) -> Tensor:
     """A plain copy, through which gradients flow."""
     values(tensor, why)  # so that the gather is put down to `why`, and not to `copy_`
     return torch.empty_like(blank_like(tensor)).copy_(tensor)
+
+
+def gather_within(pickled: object, why: Why) -> None:
+    """Gather every tensor that pickling would meet, for a pickler that runs on one rank or in another thread."""
+    found: list[Tensor] = []
+
+    class Finder(pickle.Pickler):
+        def persistent_id(self, obj: object) -> int | None:
+            if isinstance(obj, Tensor):
+                found.append(obj)
+            return 0 if isinstance(obj, Tensor) or torch.is_storage(obj) else None
+
+    with contextlib.suppress(Exception), Path(os.devnull).open("wb") as nowhere:  # the real pickler will raise it again
+        Finder(nowhere, pickle.HIGHEST_PROTOCOL).dump(pickled)
+    for tensor in found:
+        values(tensor, why)
 
 
 def rebind(tensor: SplitTensor, other: SplitTensor) -> None:

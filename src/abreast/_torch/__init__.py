@@ -3,6 +3,7 @@
 Operator names (`aten._softmax`) are not listed here: they belong to the rules.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -22,6 +23,8 @@ make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 no_torch_function: Any = _C._disabled_torch_function_impl
 data_property: Any = _C.TensorBase.data
 transforms_are_active: Callable[[], bool] = _C._are_functorch_transforms_active
+share_storage: Callable[[Tensor, Tensor], None] = torch._functionalize_unsafe_set  # the first takes the second's
+forbid_data_pointer: Callable[[Tensor], None] = _C._set_throw_on_mutable_data_ptr
 copy_each: Callable[..., Any] = torch._foreach_copy_
 
 
@@ -63,6 +66,29 @@ def schema(op: OpOverload) -> Any:
 def kernel(op: OpOverload) -> Callable[..., Any]:
     """Calls `op`, without the Python frame of `OpOverload.__call__`."""
     return op._op
+
+
+def overload_of(op: Any) -> OpOverload | None:
+    if isinstance(op, torch.library.CustomOpDef):
+        return op._opoverload
+    if isinstance(op, OpOverloadPacket) and len(op.overloads()) == 1:
+        op = getattr(op, op.overloads()[0])
+    return op if isinstance(op, OpOverload) else None
+
+
+def opaque_operators() -> set[str]:
+    """The names of operators that never reach a tensor subclass's dispatch, other than torch's own."""
+    names = _C._dispatch_get_registrations_for_dispatch_key("CompositeImplicitAutograd")
+    return {name for name in names if not name.startswith("aten::")}
+
+
+def compiled_operator(name: str) -> OpOverload | None:
+    """The operator of this name, unless its kernel is written in Python."""
+    if re.search(r"^CompositeImplicitAutograd.*registered at .*(\.py|/dev/null):", _C._dispatch_dump(name), re.M):
+        return None
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    return overload_of(getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default"))
 
 
 def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
@@ -113,6 +139,27 @@ def intercepting(handlers: Mapping[OpOverload, Callable[..., Any]]) -> Iterator[
             chosen.impl(op, handler, _KEY_NAME)
         stack.enter_context(_C._IncludeDispatchKeyGuard(_KEY))
         yield
+
+
+@contextmanager
+def intercepting_also(op: OpOverload, handler: Callable[..., Any]) -> Iterator[None]:
+    """Within `intercepting`: the same for an operator of any namespace."""
+    library = torch.library.Library(op.namespace, "IMPL")
+    try:
+        library.impl(op, handler, _KEY_NAME)
+        yield
+    finally:
+        library._destroy()
+
+
+def passing_on(op: OpOverload) -> Callable[..., Any]:
+    """The handler that changes nothing."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with not_intercepting():
+            return op(*args, **kwargs)
+
+    return call
 
 
 def not_intercepting() -> Any:

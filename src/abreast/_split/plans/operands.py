@@ -54,7 +54,7 @@ class Signature:
     def __init__(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.operator = operator
         self.names = [*operator.names[: len(args)], *kwargs]
-        self.operands = list(_operands(self.names, [*args, *kwargs.values()]))
+        self.operands = list(operands_of(self.names, [*args, *kwargs.values()]))
         self.session = next(operand.layout.session for operand in self.operands if operand.layout is not None)
         self._keywords = list(kwargs)
 
@@ -68,7 +68,7 @@ class Signature:
         return Place(self.names.index(name))
 
 
-def _operands(names: Sequence[str], row: Sequence[Any]) -> Iterable[Operand]:
+def operands_of(names: Sequence[str], row: Sequence[Any]) -> Iterable[Operand]:
     for position, (name, value) in enumerate(zip(names, row, strict=True)):
         items: Iterable[tuple[int | None, Any]] = (
             enumerate(value) if isinstance(value, list | tuple) else [(None, value)]

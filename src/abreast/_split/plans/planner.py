@@ -5,18 +5,22 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from abreast._rules.notation import COMPOSITIONS
-from abreast._rules.operators import Call, Operator
+from abreast._rules.operators import Call, Operator, aten
 from abreast._rules.pointwise import rule_of
 from abreast._rules.random import DROPOUT
+from abreast._split.layout import PerDevice
 from abreast._split.plans.choice import choose
 from abreast._split.plans.dropout import dropout_plan
 from abreast._split.plans.operands import Plan, Signature
+from abreast._split.plans.results import kept
 from abreast._split.plans.rows import RowPlan
 from abreast._split.plans.sums import sum_plan
 from abreast._split.plans.views import reshape_in_place, view_plan
 from abreast._split.plans.whole import WholePlan
 from abreast._split.tally import Reason
 from abreast._split.tensor import SplitTensor, is_ordinary
+
+_COPIES = (aten.clone, aten._to_copy)
 
 
 def make_plan(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan:
@@ -36,6 +40,8 @@ def _computing_plan(signature: Signature, call: Call, row: Sequence[Any]) -> Pla
     operator, operands = signature.operator, signature.operands
     if not all(is_ordinary(operand.place.get(row)) for operand in operands if operand.layout is None):
         return WholePlan(signature, Reason.UNUSUAL_INPUT)
+    if operator.packet in _COPIES and operands[0].layout and isinstance(operands[0].layout.held_as, PerDevice):
+        return functools.partial(_copy_each, operator)
     if all(operand.layout is None or operand.layout.held_as is None for operand in operands):
         return sum_plan(signature, call, row, WholePlan(signature, Reason.MIXES_ROWS))
 
@@ -67,3 +73,10 @@ def _composed(signature: Signature, otherwise: Plan) -> Plan:
         return otherwise(args, kwargs) if result is NotImplemented else result
 
     return run
+
+
+def _copy_each(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """What a kernel keeps for its backward can be offloaded and brought back."""
+    layout = args[0].split_layout
+    copies = [operator.kernel(part, **kwargs) for part in args[0].split_storage.parts]
+    return kept(layout.session, layout.held_as, copies)

@@ -45,7 +45,7 @@ class Joiner:
                 [join(each, origin) for join, each in zip(joins, zip(*results, strict=True), strict=True)]
             )
         if terms[0] is Held.OWN:
-            return self._keep
+            return lambda results, origin: kept(self._session, PerDevice(*self._choice[:2]), results)
         if terms[0] is Held.SAME or not isinstance(sample, Tensor):
             return lambda results, origin: results[0]
         if not is_ordinary(sample):
@@ -107,13 +107,14 @@ class Joiner:
 
         return join
 
-    def _keep(self, results: Sequence[Any], origin: Site | None) -> Any:
-        first = results[0]
-        if not isinstance(first, Tensor):
-            return first
-        held_as = PerDevice(self._choice.label, self._choice.cut)
-        layout = layout_of(self._session, Window.of(first), Element.of(first), held_as)
-        return wrap(layout, PerDeviceStorage(self._session, list(results)))
+
+def kept(session: "Session", held_as: PerDevice, results: Sequence[Any]) -> Any:
+    """What each device's kernel keeps for its backward."""
+    first = results[0]
+    if not isinstance(first, Tensor):
+        return first
+    layout = layout_of(session, Window.of(first), Element.of(first), held_as)
+    return wrap(layout, PerDeviceStorage(session, list(results)))
 
 
 def _of_busy(pieces: Sequence[Tensor], cut: Cut) -> list[Tensor]:

@@ -78,7 +78,8 @@ class RowPlan:
         if self._written:
             for place in self._written:
                 place.get(given).split_storage.copy = None
-            return args[0]
+            if self._signature.operator.returns_first:
+                return self._written[0].get(given)
         assert self._join is not None
         return self._join(results, self._source and self._source.get(given).split_storage.origin)
 
@@ -117,7 +118,7 @@ class RowPlan:
             raise self._in_whole_terms(error, rows[0], around) from None
         length = self._rows[0] or _STAND_IN_ROWS if sample is None else _STAND_IN_ROWS
         joiner = Joiner(self._signature.session, choice, length, contiguous=is_small and sample is None)
-        outputs = [Held.SAME] if self._written else self._axes.outputs
+        outputs = [Held.SAME] if self._signature.operator.returns_first else self._axes.outputs
         self._join = joiner.learn(results[0] if sample is None else sample, outputs, self._axes.combine)
         return results
 

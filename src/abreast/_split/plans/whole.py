@@ -29,7 +29,7 @@ class WholePlan:
         given = [*args, *kwargs.values()]
         row = list(given)
         for place, why in self._read:
-            place.put(row, values(place.get(given), why) if self._reads_values else blank_like(place.get(given)))
+            place.put(row, _whole(place.get(given), why) if self._reads_values else blank_like(place.get(given)))
         result = self._signature.run(row)
         if not self._written:
             return result
@@ -42,3 +42,9 @@ class WholePlan:
             if plain.shape != wrapper.shape or plain.stride() != wrapper.stride():  # as `out=` can bring about
                 rebind_to_plain(wrapper, plain)
         return _torch.tree_map_only(Tensor, lambda tensor: wrappers.get(id(tensor), tensor), result)
+
+
+def _whole(wrapper: Tensor, why: Why) -> Tensor:
+    """Some kernels work out what their backward needs only if an argument requires a gradient."""
+    plain = values(wrapper, why)
+    return plain.requires_grad_() if wrapper.requires_grad and not plain.is_inference() else plain

@@ -1,0 +1,143 @@
+"""Compiled code that reads a tensor's memory itself gets whole tensors.
+
+An operator with a kernel for its device reaches dispatch, and is gathered for there. This covers what does not:
+functions bound with pybind11, operators with one C++ kernel for every purpose, DLPack capsules and process queues.
+"""
+
+import functools
+import multiprocessing.queues
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.machinery import ExtensionFileLoader
+from types import BuiltinFunctionType, ModuleType
+from typing import Any
+
+import torch
+import torch.utils.dlpack
+from torch import Tensor
+
+from abreast import _torch
+from abreast._frames import user_line
+from abreast._patching import patched
+from abreast._split.tally import Reason, Why
+from abreast._split.tensor import SplitTensor, exposed, gather_within, values
+
+_TENSOR_SPLIT = torch.ops.aten.tensor_split.tensor_indices_or_sections
+# What torch says when C++ asks a split tensor for its memory.
+_NO_MEMORY = ("Cannot access data pointer", "its data is not allocated yet")
+
+
+class _Exposed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: SplitTensor, why: Why) -> Tensor:
+        return exposed(tensor, why)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+def with_whole_arguments(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """What the function writes into its arguments reaches the split tensors."""
+    why = Why(name, Reason.LEAVES_TORCH)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given = {id(leaf): leaf for leaf in _torch.tree_leaves((args, kwargs)) if type(leaf) is SplitTensor}
+        if not given:
+            return function(*args, **kwargs)
+        plain = {key: _Exposed.apply(tensor, why) for key, tensor in given.items()}
+        histories = [tensor.grad_fn for tensor in plain.values()]
+        args, kwargs = _torch.tree_map_only(SplitTensor, lambda tensor: plain[id(tensor)], (args, kwargs))
+        result = function(*args, **kwargs)
+        if any(tensor.grad_fn is not history for tensor, history in zip(plain.values(), histories, strict=True)):
+            raise RuntimeError(
+                f"{user_line()}: {name} changed a split tensor in place, and its gradient cannot follow. "
+                "Give it abreast.whole(tensor), and go on with that."
+            )
+        originals = {id(tensor): given[key] for key, tensor in plain.items()}
+        return originals.get(id(result), result)
+
+    return call
+
+
+def advice_for(error: BaseException) -> str | None:
+    """For an error of code that asked a split tensor for its memory, and that we had no way to step in front of."""
+    if isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY):
+        return "abreast: this call reads a split tensor's memory directly. Give it abreast.whole(tensor)."
+    return None
+
+
+class _Extensions:
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack = stack
+        self._known = _torch.opaque_operators()
+
+    def adopt_functions(self, module: ModuleType) -> None:
+        for name, value in list(vars(module).items()):
+            # pybind11 writes a function's signature into its docstring.
+            if isinstance(value, BuiltinFunctionType) and _takes_tensors(value.__doc__ or ""):
+                whole = with_whole_arguments(value, f"{module.__name__}.{name}")
+                self._stack.enter_context(patched(module, **{name: whole}))
+            elif isinstance(value, ModuleType) and value.__name__.startswith(f"{module.__name__}."):
+                self.adopt_functions(value)
+
+    def adopt_operators(self) -> None:
+        for name in sorted(_torch.opaque_operators() - self._known):
+            self._known.add(name)
+            if (op := _torch.compiled_operator(name)) is not None:
+                self._stack.enter_context(
+                    _torch.intercepting_also(op, with_whole_arguments(_torch.passing_on(op), name))
+                )
+
+
+def _takes_tensors(signature: str) -> bool:
+    return "torch.Tensor" in signature or "at::Tensor" in signature
+
+
+def _tensor_split(tensor: Tensor, indices: Tensor, dim: int = 0) -> Any:
+    """The one function of torch's own that reads an argument's memory before dispatch."""
+    indices = values(indices, Why("aten.tensor_split", Reason.LEAVES_TORCH))
+    return _torch.passing_on(_TENSOR_SPLIT)(tensor, indices, dim)
+
+
+def _is_extension(module: object) -> bool:
+    spec = vars(module).get("__spec__") if type(module) is ModuleType else None
+    return spec is not None and isinstance(spec.loader, ExtensionFileLoader) and not spec.name.startswith("torch.")
+
+
+@contextmanager
+def whole_for_native_code() -> Iterator[None]:
+    with ExitStack() as stack:
+        extensions = _Extensions(stack)
+        stock_exec, stock_load = ExtensionFileLoader.exec_module, torch.ops.load_library
+        stock_put = multiprocessing.queues.Queue.put
+
+        def exec_module(loader: ExtensionFileLoader, module: ModuleType) -> None:
+            stock_exec(loader, module)
+            if _is_extension(module):
+                extensions.adopt_functions(module)
+                extensions.adopt_operators()
+
+        def load_library(path: str) -> None:
+            stock_load(path)
+            extensions.adopt_operators()
+
+        def put(queue: Any, obj: object, *args: Any, **kwargs: Any) -> None:
+            # A queue pickles in a thread of its own, which cannot gather, and whose errors leave the reader waiting.
+            gather_within(obj, Why("Queue.put", Reason.LEAVES_TORCH))
+            stock_put(queue, obj, *args, **kwargs)
+
+        for module in filter(_is_extension, list(sys.modules.values())):
+            extensions.adopt_functions(module)
+        to_dlpack = with_whole_arguments(torch.to_dlpack, "to_dlpack")
+        stack.enter_context(patched(ExtensionFileLoader, exec_module=exec_module))
+        stack.enter_context(patched(torch.ops, load_library=load_library))
+        stack.enter_context(patched(multiprocessing.queues.Queue, put=put))
+        stack.enter_context(patched(torch, to_dlpack=to_dlpack))
+        stack.enter_context(patched(torch.utils.dlpack, to_dlpack=to_dlpack))
+        stack.enter_context(_torch.intercepting_also(_TENSOR_SPLIT, _tensor_split))
+        # TorchScript's fuser makes kernels of its own.
+        stack.enter_context(torch.jit.optimized_execution(False))
+        yield
