@@ -1,10 +1,11 @@
-"""PyTorch's own samples of its operators and modules, as calls to try."""
+"""PyTorch's own samples of its operators and modules, and a few of ours, as calls to try."""
 
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from own_samples import OWN_SAMPLES
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 from trials import Call
@@ -79,6 +80,12 @@ def _module_calls(info, dtype, device):
             )
 
 
+def _own_calls(name, dtype, device):
+    function, *shapes = OWN_SAMPLES[name]
+    tensors = [torch.randn(shape, dtype=dtype, device=device, requires_grad=True) for shape in shapes]
+    yield "call", Call(function, (tensors, {}), 2)
+
+
 @functools.cache
 def entries():
     with torch.backends.__allow_nonbracketed_mutation():  # importing torch's tests would freeze its flags for good
@@ -86,4 +93,5 @@ def entries():
         from torch.testing._internal.common_modules import module_db
 
     found = [Entry(info.full_name, functools.partial(_operator_calls, info)) for info in op_db]
-    return found + [Entry(info.name, functools.partial(_module_calls, info)) for info in module_db]
+    found += [Entry(info.name, functools.partial(_module_calls, info)) for info in module_db]
+    return found + [Entry(f"own.{name}", functools.partial(_own_calls, name)) for name in OWN_SAMPLES]

@@ -89,13 +89,13 @@ def _form(value):
     return value.dtype, value.shape, value.numel() and strides, value.requires_grad
 
 
-def _gradients(outputs, leaves, again):
+def _gradients(outputs, leaves, again=False):
     outputs = [each for each in outputs if _is_strided(each) and each.requires_grad]
     if not outputs:
         return []
     # Made like the outputs, these are split as gradients are in training.
     seeds = [torch.empty_like(each, requires_grad=False).copy_(_ramp(each)) for each in outputs]
-    return torch.autograd.grad(outputs, leaves, seeds, create_graph=again, allow_unused=True)
+    return torch.autograd.grad(outputs, leaves, seeds, retain_graph=True, create_graph=again, allow_unused=True)
 
 
 def _ramp(like):
@@ -123,9 +123,12 @@ def observe(call, placement=None):
         seen["aliasing"] = [[(each is x, _storage(each) == _storage(x)) for x in inputs] for each in tensors]
         if call.has_values:
             seen["values"] = [_read(each) for each in outputs + inputs]
-        for order in range(call.orders):
-            outputs = _gradients(outputs, [root for root in roots if root.requires_grad], order + 1 < call.orders)
-            seen[f"gradients of order {order + 1}"] = [_read(each) for each in outputs]
+        wanted = [root for root in roots if root.requires_grad]
+        if call.orders:
+            seen["gradients"] = [_read(each) for each in _gradients(outputs, wanted)]
+        if call.orders > 1:  # a gradient that is to be differentiated is often made by other operators
+            second = _gradients(_gradients(outputs, wanted, again=True), wanted)
+            seen["second gradients"] = [_read(each) for each in second]
     except Exception as error:
         seen["error"] = error
     return seen, gathers
@@ -139,8 +142,9 @@ def _precision(call):
 def _close(actual, expected, tolerance):
     if isinstance(expected, Tensor) != isinstance(actual, Tensor):
         # A gradient that is zero may be left out.
-        assert not (expected if actual is None else actual).any(), "only one of the two is None"
-        return
+        actual, expected = (
+            torch.zeros_like(other) if one is None else one for one, other in [(actual, expected), (expected, actual)]
+        )
     if isinstance(expected, Tensor):
         if expected.is_nested or expected.layout is not torch.strided:
             actual, expected = (

@@ -10,6 +10,7 @@ from abreast._rules import (  # noqa: F401  (imported for the rules that they re
     indexing,
     linear,
     losses,
+    matrices,
     pointwise,
     products,
     random,

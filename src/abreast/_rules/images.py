@@ -36,3 +36,7 @@ rule([aten.grid_sampler_2d, aten.grid_sampler_3d, aten.cudnn_grid_sampler], "b, 
 rule([aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward, aten.cudnn_grid_sampler_backward], "b, b, b -> b")
 rule([aten.pixel_shuffle, aten.pixel_unshuffle, aten.im2col], "* _ _ _ -> *")
 rule(aten.col2im, "* _ _ -> *")
+rule(aten.channel_shuffle, "b -> b")
+rule(aten.affine_grid_generator, "b -> b", sizes={"size": "b"})
+rule([aten.cudnn_affine_grid_generator, aten.cudnn_affine_grid_generator_backward], "b -> b", sizes={"N": "b"})
+rule([aten.max_unpool2d, aten.max_unpool3d], "b, b -> b")

@@ -1,11 +1,13 @@
 """Look-ups by integer indices, and their backwards. Masks give shapes that depend on values, so they run whole."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from abreast._rules.notation import Axes, Labels, axes_except, rule, rule_for, spelled
-from abreast._rules.operators import Call, aten
+from abreast._rules.notation import Axes, Labels, axes_except, composition_for, named, rule, rule_for, spelled
+from abreast._rules.operators import Call, aten, own_operator
 
 rule(aten.embedding, "_, * -> *")
 
@@ -32,6 +34,19 @@ def select(call: Call) -> Axes:
 def add_selected(call: Call) -> Axes:
     source, selected = _selected(call)
     return Axes({"self": source, "index": ["index"], "source": selected}, [source], addends=["self"])
+
+
+@rule_for(named("index_fill index_copy index_reduce"))
+def change_selected(call: Call) -> Axes:
+    source, _ = _selected(call)
+    return Axes({"self": source, "source": source}, [source])
+
+
+@rule_for(aten.searchsorted.Tensor)
+def search(call: Call) -> Axes | None:
+    if call.sorted_sequence.dim() == 1:
+        return spelled(call, "_, * -> *")
+    return spelled(call, "* _, * n, * _ -> * n") if call.self.dim() == call.sorted_sequence.dim() else None
 
 
 def _indexed(call: Call) -> tuple[Labels, dict[int, Labels], list[Hashable | None]] | None:
@@ -65,3 +80,57 @@ def put(call: Call) -> Axes | None:
         indices, selected = {}, [label if label in source else None for label in selected]
     values = selected[len(selected) - call.values.dim() :]
     return Axes({"self": source, "indices": indices, "values": values}, [source], addends=["self"])
+
+
+# In `x[torch.arange(len(x)), labels]` each row is asked only about itself, which the rules above cannot see.
+
+
+def _counting(self: Tensor, indices: Sequence[Tensor | None], axis: int) -> list[Tensor | None]:
+    rows: Any = indices[axis]
+    return [*indices[:axis], torch.arange(self.shape[axis], device=rows.device).view(rows.shape), *indices[axis + 1 :]]
+
+
+@own_operator("(Tensor self, Tensor?[] indices, int axis) -> Tensor")
+def index_in_order(self: Tensor, indices: Sequence[Tensor | None], axis: int) -> Any:
+    return aten.index(self, _counting(self, indices, axis))
+
+
+@own_operator("(Tensor self, Tensor?[] indices, Tensor values, bool accumulate, int axis) -> Tensor")
+def put_in_order(self: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool, axis: int) -> Any:
+    return aten.index_put(self, _counting(self, indices, axis), values, accumulate)
+
+
+@rule_for([index_in_order, put_in_order])
+def in_order(call: Call) -> Axes | None:
+    if (labels := _indexed(call)) is None:
+        return None
+    source, indices, selected = labels
+    row = indices[call.axis][call.indices[call.axis].shape.index(call.self.shape[call.axis])]
+    source = [row if axis == call.axis else label for axis, label in enumerate(source)]
+    # Along the indices' other axes, the results of several devices would have to be put together.
+    indices = {axis: [label if label == row else None for label in own] for axis, own in indices.items()}
+    if call.operator.op is index_in_order:
+        return Axes({"self": source, "indices": indices}, [selected])
+    values = selected[len(selected) - call.values.dim() :]
+    return Axes(
+        {"self": source, "indices": indices, "values": [label if label in source else None for label in values]},
+        [source],
+    )
+
+
+@composition_for([aten.index.Tensor, aten.index_put, aten.index_put_, aten._index_put_impl_])
+def row_by_row(call: Call) -> Any:
+    if (labels := _indexed(call)) is None or len(call.indices) > call.self.dim():
+        return NotImplemented
+    for axis in labels[1]:
+        index, length = call.indices[axis], call.self.shape[axis]
+        if length < 2 or index.numel() != length or length not in index.shape or index.is_meta:
+            continue
+        if not torch.equal(index.flatten(), torch.arange(length, device=index.device, dtype=index.dtype)):
+            continue
+        if call.operator.packet is aten.index:
+            return index_in_order(call.self, call.indices, axis)
+        if call.values.dim() <= len(labels[2]):
+            result = put_in_order(call.self, call.indices, call.values, call.accumulate, axis)
+            return call.self.copy_(result) if call.operator.written else result
+    return NotImplemented

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from abreast._geometry import is_dense, memory_order
-from abreast._rules.notation import RULES, Axes, Rule, composition_for, named, rule_for, spelled
+from abreast._rules.notation import RULES, Axes, Rule, composition_for, named, rule, rule_for, spelled
 from abreast._rules.operators import Call, Operator, aten
 
 # These read their tensor's shape, dtype and device, and never its values.
@@ -16,7 +16,7 @@ READS_NO_VALUES = {
 
 _NOT_TAGGED = """
     _to_copy copy fill zero empty_like zeros_like ones_like full_like masked_fill complex polar floor_divide
-    eq ne lt le gt ge copysign gcd lcm heaviside gelu mish threshold hardswish _prelu_kernel conj_physical
+    rsub eq ne lt le gt ge copysign gcd lcm heaviside gelu mish threshold hardswish _prelu_kernel conj_physical
     elu_backward hardshrink_backward hardsigmoid_backward hardswish_backward hardtanh_backward leaky_relu_backward
     mish_backward silu_backward softplus_backward softshrink_backward _prelu_kernel_backward
 """
@@ -62,3 +62,6 @@ def new_strided(call: Call) -> Any:
     order = memory_order(call.stride)
     ordered = call.self.permute(order)
     return ordered.new_empty(ordered.shape, dtype=call.dtype, device=call.device).as_strided(call.size, call.stride)
+
+
+rule([aten.isin.Tensor_Tensor, aten.isin.Tensor_Scalar, aten.bucketize.Tensor], "* -> *")

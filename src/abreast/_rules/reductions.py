@@ -38,9 +38,10 @@ def _in_two_stages(ops: list[Any], second: Callable[[Tensor, int], Tensor]) -> N
 RULES.add([aten.max.dim, aten.min.dim], _reduction)
 _in_two_stages([aten.amax, aten.max.default], torch.amax)
 _in_two_stages([aten.amin, aten.min.default], torch.amin)
-_in_two_stages([aten.any], torch.any)
-_in_two_stages([aten.all], torch.all)
-RULES.add([aten.prod, aten.logsumexp, aten.linalg_vector_norm], _reduction)
+_in_two_stages([aten.any, aten._is_any_true], torch.any)
+_in_two_stages([aten.all, aten._is_all_true], torch.all)
+RULES.add([aten.prod, aten.logsumexp, aten.linalg_vector_norm, aten.norm], _reduction)
+RULES.add(aten.count_nonzero, lambda call: _reduction(call, across=True))
 
 
 def _result_dtype(call: Call) -> torch.dtype:

@@ -37,7 +37,7 @@ _ALONG_DIM = """
     slice_scatter linalg_cross _fft_r2c _fft_c2r _fft_c2c
 """
 RULES.add(named(_ALONG_DIM), along(lambda call: call.get("dim")))
-RULES.add(aten.flip, along(lambda call: call.dims))
+RULES.add([aten.flip, aten.rot90], along(lambda call: call.dims))
 RULES.add(aten.roll, along(lambda call: call.dims or None))
 RULES.add(aten.slice_backward, along(lambda call: call.dim, size="input_sizes"))
 RULES.add(aten.constant_pad_nd, along(lambda call: [-1 - at // 2 for at, amount in enumerate(call.pad) if amount]))
@@ -71,6 +71,24 @@ def join_rows(call: Call) -> Any:
 @rule_for(aten.select_backward)
 def unselect(call: Call) -> Axes:
     labels = axes_except(len(call.input_sizes), call.dim)
+    return Axes({"grad_output": [label for label in labels if label is not None]}, [labels], {"input_sizes": labels})
+
+
+@rule_for(aten.select_scatter)
+def replace_selected(call: Call) -> Axes:
+    labels = axes_except(call.self.dim(), call.dim)
+    return Axes({"self": labels, "src": [label for label in labels if label is not None]}, [labels])
+
+
+@rule_for(aten.diag_embed)
+def diagonal_matrices(call: Call) -> Axes:
+    labels = axes_except(call.self.dim() + 1, [call.dim1, call.dim2])
+    return Axes({"self": [label for label in labels if label is not None]}, [labels])
+
+
+@rule_for(aten.diagonal_backward)
+def undiagonal(call: Call) -> Axes:
+    labels = axes_except(len(call.input_sizes), [call.dim1, call.dim2])
     return Axes({"grad_output": [label for label in labels if label is not None]}, [labels], {"input_sizes": labels})
 
 

@@ -23,6 +23,12 @@ from abreast._patching import patched
 from abreast._split.tally import Reason, Why
 from abreast._split.tensor import SplitTensor, exposed, gather_within, values
 
+# Given a tensor subclass, these leave their `out=` unwritten.
+_MATRIX_RANKS = [
+    getattr(torch.ops.aten.linalg_matrix_rank, name)
+    for name in torch.ops.aten.linalg_matrix_rank.overloads()
+    if "out" in name
+]
 _TENSOR_SPLIT = torch.ops.aten.tensor_split.tensor_indices_or_sections
 # What torch says when C++ asks a split tensor for its memory.
 _NO_MEMORY = ("Cannot access data pointer", "its data is not allocated yet")
@@ -138,6 +144,9 @@ def whole_for_native_code() -> Iterator[None]:
         stack.enter_context(patched(torch, to_dlpack=to_dlpack))
         stack.enter_context(patched(torch.utils.dlpack, to_dlpack=to_dlpack))
         stack.enter_context(_torch.intercepting_also(_TENSOR_SPLIT, _tensor_split))
+        for op in _MATRIX_RANKS:
+            whole = with_whole_arguments(_torch.passing_on(op), "aten.linalg_matrix_rank")
+            stack.enter_context(_torch.intercepting_also(op, whole))
         # TorchScript's fuser makes kernels of its own.
         stack.enter_context(torch.jit.optimized_execution(False))
         yield
