@@ -1,4 +1,4 @@
-"""Models from other libraries, built from small configs. Each function returns the model and its loss on a new batch."""
+"""Other libraries' models, from small configs. Each function returns the model and its loss on a new batch."""
 
 import torch
 import torch.nn.functional as F

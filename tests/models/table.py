@@ -1,4 +1,4 @@
-"""Train real models for three steps in float64, whole and split, and print how far apart they end and what was split."""
+"""Train real models for three steps in float64, whole and split, and print how they differ and what was split."""
 
 import argparse
 import fnmatch

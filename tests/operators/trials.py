@@ -3,13 +3,14 @@
 import contextlib
 import random
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from support import split
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from abreast._devices.one_process import OneProcess
 from abreast._geometry import Cut, is_dense
@@ -139,7 +140,7 @@ def _precision(call):
     return max([TOLERANCES.get(dtype, 0) for dtype in dtypes], default=0)
 
 
-def _close(actual, expected, tolerance):
+def _close(actual, expected, tolerance, slack=0):
     if isinstance(expected, Tensor) != isinstance(actual, Tensor):
         # A gradient that is zero may be left out.
         actual, expected = (
@@ -157,14 +158,36 @@ def _close(actual, expected, tolerance):
         tolerance = max(tolerance, TOLERANCES.get(expected.dtype.to_real(), 0))
         inexact = expected.is_floating_point() or expected.is_complex()
         scale = expected.abs().double().nan_to_num(0, 0).max().item() if inexact and expected.numel() else 0
-        torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * max(scale, inexact), equal_nan=True)
+        torch.testing.assert_close(
+            actual, expected, rtol=0, atol=tolerance * max(scale, inexact) + slack, equal_nan=True
+        )
     elif isinstance(expected, float | complex):
         torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
     else:
         assert actual == expected, f"{actual} is not {expected}"
 
 
-def _compare(actual, expected, tolerance):
+def _rounding_noise(call, expected):
+    """How far each result moves on one device when the arguments' last bits change, as half precision's sums do."""
+    chance, noise = torch.Generator().manual_seed(0), Counter()
+
+    def nudged(x):
+        if not _is_strided(x) or x.dtype not in (torch.bfloat16, torch.float16):
+            return x
+        steps = torch.randint(-1, 2, x.shape, generator=chance).to(x.device) * torch.finfo(x.dtype).eps
+        return (x.detach() * (1 + steps)).to(x.dtype).requires_grad_(x.requires_grad)
+
+    for _ in range(16):
+        other, _ = observe(call._replace(arguments=tree_map(nudged, call.arguments)))
+        for stage in {"values", "gradients", "second gradients"} & other.keys() & expected.keys():
+            for at, (a, b) in enumerate(zip(other[stage], expected[stage], strict=False)):
+                if _is_strided(a) and _is_strided(b) and a.is_floating_point() and a.numel() and a.shape == b.shape:
+                    moved = (a.double() - b.double()).nan_to_num(0, 0, 0).abs().max().item()
+                    noise[stage, at] = max(noise[stage, at], moved)
+    return noise
+
+
+def _compare(actual, expected, tolerance, noise):
     for stage, right in expected.items():
         if stage == "error":
             # What plain torch cannot differentiate, it is no fault to differentiate.
@@ -180,7 +203,7 @@ def _compare(actual, expected, tolerance):
         else:
             for at, (mine, theirs) in enumerate(zip(actual[stage] or [None] * len(right), right, strict=False)):
                 try:
-                    _close(mine, theirs, tolerance)
+                    _close(mine, theirs, tolerance, 2 * noise[stage, at])
                 except AssertionError as error:
                     raise AssertionError(f"{stage}, tensor {at}: {' '.join(str(error).split())}") from None
 
@@ -203,13 +226,18 @@ def judge(call, use, seed=0, every_cut=False, most=None):
     chosen = placements(call, chance, every_cut)
     if not chosen:
         return
-    expected, _ = observe(call)
+    (expected, _), tolerance = observe(call), _precision(call)
     for placement in chosen if most is None else chance.sample(chosen, min(most, len(chosen))):
         use(int(placement.cut[0]))
         before = Session.current.tally.gathers.total()
         actual, gathers = observe(call, placement)
         try:
-            _compare(actual, expected, _precision(call))
+            try:
+                _compare(actual, expected, tolerance, Counter())
+            except AssertionError:
+                if tolerance <= TOLERANCES[torch.float32]:
+                    raise
+                _compare(actual, expected, tolerance, _rounding_noise(call, expected))
         except AssertionError as error:
             yield Verdict(placement, "failing", str(error))
         else:

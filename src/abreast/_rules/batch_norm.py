@@ -108,7 +108,9 @@ def forward(call: Call) -> Any:
         count = x.numel() // x.shape[1]
         call.running_mean.copy_(widened(call.running_mean).lerp(mean, momentum))
         call.running_var.copy_(widened(call.running_var).lerp(variance * count / (count - 1), momentum))
-    saved = mean.clone(), invstd
+    # The CPU's kernel keeps its statistics in the type of its parameters, and a card's in float32.
+    like = next((each for each in (call.weight, call.bias, call.running_mean) if each is not None), x)
+    saved = tuple(each.to(like.dtype if x.is_cpu else each.dtype, copy=True) for each in (mean, invstd))
     return (result, *saved, mean.new_empty(0, dtype=torch.uint8)) if for_cudnn else (result, *saved)
 
 

@@ -45,7 +45,7 @@ def _leading(x: Tensor, last: int = 1) -> tuple[int, ...]:
     """The batch is usually outermost in memory, even after a transpose."""
     axes = range(x.dim() - last)
     return tuple(
-        axes if x.is_nested or x.layout is not strided else sorted(axes, key=lambda axis: -(x.stride(axis) or inf))
+        axes if x.is_nested or x.layout is not strided else sorted(axes, key=lambda axis: -(x.stride()[axis] or inf))
     )
 
 
