@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from support import split
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from abreast._devices.one_process import OneProcess
 from abreast._geometry import Cut, is_dense
@@ -90,24 +90,24 @@ def _form(value):
     return value.dtype, value.shape, value.numel() and strides, value.requires_grad
 
 
-def _gradients(outputs, leaves, again=False):
+def _gradients(outputs, leaves, nudged, again=False):
     outputs = [each for each in outputs if _is_strided(each) and each.requires_grad]
     if not outputs:
         return []
     # Made like the outputs, these are split as gradients are in training.
-    seeds = [torch.empty_like(each, requires_grad=False).copy_(_ramp(each)) for each in outputs]
+    seeds = [torch.empty_like(each, requires_grad=False).copy_(nudged(_ramp(each))) for each in outputs]
     return torch.autograd.grad(outputs, leaves, seeds, retain_graph=True, create_graph=again, allow_unused=True)
 
 
 def _ramp(like):
-    return torch.arange(like.numel(), device=like.device).add(1).sin().view(like.shape)
+    return torch.arange(like.numel(), device=like.device).add(1).sin().view(like.shape).to(like.dtype)
 
 
-def observe(call, placement=None):
+def observe(call, placement=None, nudged=lambda tensor: tensor):
     """What a script could see of the call, stage by stage. A stage that raises is the last."""
     leaves, spec = tree_flatten(call.arguments)
     places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-    roots = [_fresh(leaves[at]) for at in places]
+    roots = [_fresh(nudged(leaves[at])) for at in places]
     inputs = [root.clone() if root.requires_grad else root for root in roots]
     for index, axis in (placement.axes if placement else {}).items():
         inputs[index] = split(roots[index], axis, CUTS[placement.cut](roots[index].shape[axis]))
@@ -126,9 +126,9 @@ def observe(call, placement=None):
             seen["values"] = [_read(each) for each in outputs + inputs]
         wanted = [root for root in roots if root.requires_grad]
         if call.orders:
-            seen["gradients"] = [_read(each) for each in _gradients(outputs, wanted)]
+            seen["gradients"] = [_read(each) for each in _gradients(outputs, wanted, nudged)]
         if call.orders > 1:  # a gradient that is to be differentiated is often made by other operators
-            second = _gradients(_gradients(outputs, wanted, again=True), wanted)
+            second = _gradients(_gradients(outputs, wanted, nudged, again=True), wanted, nudged)
             seen["second gradients"] = [_read(each) for each in second]
     except Exception as error:
         seen["error"] = error
@@ -178,7 +178,7 @@ def _rounding_noise(call, expected):
         return (x.detach() * (1 + steps)).to(x.dtype).requires_grad_(x.requires_grad)
 
     for _ in range(16):
-        other, _ = observe(call._replace(arguments=tree_map(nudged, call.arguments)))
+        other, _ = observe(call, nudged=nudged)
         for stage in {"values", "gradients", "second gradients"} & other.keys() & expected.keys():
             for at, (a, b) in enumerate(zip(other[stage], expected[stage], strict=False)):
                 if _is_strided(a) and _is_strided(b) and a.is_floating_point() and a.numel() and a.shape == b.shape:

@@ -36,7 +36,7 @@ def add_selected(call: Call) -> Axes:
     return Axes({"self": source, "index": ["index"], "source": selected}, [source], addends=["self"])
 
 
-@rule_for(named("index_fill index_copy index_reduce"))
+@rule_for(named("index_fill index_copy"))
 def change_selected(call: Call) -> Axes:
     source, _ = _selected(call)
     return Axes({"self": source, "source": source}, [source])

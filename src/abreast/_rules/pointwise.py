@@ -14,7 +14,9 @@ READS_NO_VALUES = {
     *named("new_empty new_empty_strided new_zeros new_ones new_full is_same_size is_pinned"),
 }
 
+# In one or another release of torch.
 _NOT_TAGGED = """
+    abs xlogy _conj_physical celu elu hardsigmoid hardtanh leaky_relu
     _to_copy copy fill zero empty_like zeros_like ones_like full_like masked_fill complex polar floor_divide
     rsub eq ne lt le gt ge copysign gcd lcm heaviside gelu mish threshold hardswish _prelu_kernel conj_physical
     elu_backward hardshrink_backward hardsigmoid_backward hardswish_backward hardtanh_backward leaky_relu_backward

@@ -71,7 +71,7 @@ class Supervisor:
         else:
             lines.append(
                 "Something before these lines differs between processes: a generator with no seed, the clock, a "
-                "process id or a file that the script writes. Seed it, or decide by the step number."
+                "process id, an input made with torch.empty, or a file that the script writes. Make it the same on all."
             )
         _say("\n".join(lines))
         return 1

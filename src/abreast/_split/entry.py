@@ -106,14 +106,14 @@ def _cut_input(session: "Session", operator: Operator, meeting: Meeting, row: li
         if type(x) is SplitTensor and x.split_layout.axis is not None and not meeting.along:
             return None  # the operator's rule may have a use for this cut too
         site = session.sites.at(operator.name, meeting.weight, meeting.axes)
-        if site.is_new:
-            site.is_new = False
-            session.devices.digest += _checksum(x) + _checksum(meeting.weight)
         axis = site.axis
         if axis is None:
             return Reason.GATHERED_AT_ONCE
         if x.shape[axis] < 2:
             return Reason.ONE_ROW
+        if site.is_new:
+            site.is_new = False
+            session.devices.digest += _checksum(x) + _checksum(meeting.weight)
         x = cut_copy(session, x, axis, Cut.even(x.shape[axis], session.devices.count), site)
         place.put(row, x)
     for position, axis in meeting.along:

@@ -136,11 +136,9 @@ class Reduction:
         wide = summed_as(sums[0].dtype)
         for storage in sums:
             follow(storage.stream, storage.parts[0])
-        buffers = []
-        for terms in zip(*(storage.parts for storage in sums), strict=True):
-            flats = [flat(term).to(wide) for term in terms]
-            buffers.append(flats[0] if len(flats) == 1 else torch.cat(flats))
-        self._buffer = buffers[0]
+        flats = [list(map(flat, terms)) for terms in zip(*(storage.parts for storage in sums), strict=True)]
+        buffers = [_joined(terms, wide) for terms in flats]
+        self._terms, self._buffer = flats[0], buffers[0]
         self._wait = sums[0].session.devices.all_reduce(buffers)
         for storage in sums:
             storage.reduction = self
@@ -151,11 +149,19 @@ class Reduction:
             totals = [self._buffer.to(self._sums[0].dtype)]
         else:
             # Each total gets memory of its own: a gradient that shared the buffer would keep it, and save it, whole.
-            totals = [flat(storage.parts[0]).to(storage.dtype) for storage in self._sums]
+            totals = [_as(term, storage.dtype) for term, storage in zip(self._terms, self._sums, strict=True)]
             _torch.copy_each(totals, self._buffer.split([total.numel() for total in totals]))
         for storage, total in zip(self._sums, totals, strict=True):
             storage.total, storage.reduction, storage.parts = total, None, []
             storage.stream = stream_of(total)
+
+
+def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)  # even a needless `to` costs microseconds
+
+
+def _joined(terms: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    return _as(terms[0], dtype) if len(terms) == 1 else torch.cat([_as(term, dtype) for term in terms])
 
 
 class PerDeviceStorage(Storage):

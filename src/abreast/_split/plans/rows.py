@@ -55,9 +55,9 @@ class RowPlan:
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any], around: Around | None = None) -> Any:
         given = [*args, *kwargs.values()] if kwargs else args
+        self._devices.digest += self._mark
         if not self._is_usable or (self._written and any(p.get(given).split_storage.exposed for p in self._written)):
             return self._whole(args, kwargs)
-        self._devices.digest += self._mark
         if self._parts is not None and self._join is not None and around is None:
             row = list(given)
             for position in self._parts:
