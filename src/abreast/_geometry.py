@@ -138,6 +138,18 @@ def own_rows(whole: Tensor, axis: int, cut: Cut, device: int) -> Tensor:
     return stretches.narrow(axis + 1, start, stop - start).flatten(axis, axis + 1)
 
 
+def conventional(tensor: Tensor) -> Tensor:
+    """The same tensor, with the usual strides on its axes of length 1 if it is contiguous or channels-last."""
+    ndim = tensor.dim()
+    order = [*range(ndim, 0, -1)]
+    if not tensor.is_contiguous():
+        channels_last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(ndim)
+        if channels_last is None or not tensor.is_contiguous(memory_format=channels_last):
+            return tensor
+        order[1] = 0
+    return tensor.as_strided(tensor.shape, packed(tensor.shape, order))
+
+
 def flat(dense: Tensor) -> Tensor:
     """A dense tensor's elements in the order of its memory."""
     return dense.as_strided((dense.numel(),), (1,))

@@ -20,6 +20,7 @@ from abreast._split.tensor import SplitTensor, values
 
 # As a share of the largest expected value. Half precision rounds each device's term of a sum.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.bfloat16: 4e-2, torch.float16: 5e-3}
+HUGE = 500_000  # elements. A call with more takes seconds, and gets a single trial.
 CUTS = {
     "2 even": lambda length: Cut.even(length, 2).bounds,
     "3 even": lambda length: Cut.even(length, 3).bounds,
@@ -115,7 +116,8 @@ def observe(call, placement=None, nudged=lambda tensor: tensor):
         leaves[at] = tensor
     args, kwargs = tree_unflatten(leaves, spec)
     seen, gathers = {}, 0
-    torch.manual_seed(0)
+    # Where there is no card, `torch.manual_seed` takes longer than most trials.
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(0)
     try:
         outputs = tree_leaves(call.function(*args, **kwargs))
         gathers = Session.current.tally.gathers.total() if placement else 0
@@ -226,6 +228,8 @@ def judge(call, use, seed=0, every_cut=False, most=None):
     chosen = placements(call, chance, every_cut)
     if not chosen:
         return
+    if sum(leaf.numel() for leaf in tree_leaves(call.arguments) if isinstance(leaf, Tensor)) > HUGE:
+        most = 1
     (expected, _), tolerance = observe(call), _precision(call)
     for placement in chosen if most is None else chance.sample(chosen, min(most, len(chosen))):
         use(int(placement.cut[0]))

@@ -4,6 +4,7 @@ import copy
 import ctypes
 import gc
 import io
+import itertools
 import multiprocessing
 import pickle
 import weakref
@@ -294,6 +295,20 @@ def test_what_we_cannot_step_in_front_of_raises_and_gets_advice(reach):
     with splitting(), pytest.raises(RuntimeError) as raised:
         reach(split(torch.ones(4)))
     assert "abreast.whole(tensor)" in advice_for(raised.value)
+
+
+@pytest.mark.parametrize("shape", [(3, 3, 3, 1), (3, 3, 1, 3), (3, 3, 2, 2), (3, 2, 1, 1), (3, 1, 2, 2)], ids=str)
+def test_batch_norm_is_right_on_single_rows_whatever_the_order_in_memory(shape):
+    def run(x, seed):
+        y = F.batch_norm(x, None, None, weight, training=True)
+        return y, torch.autograd.grad(y, [x, weight], seed)
+
+    weight = torch.randn(shape[1], requires_grad=True)
+    with splitting(3):
+        for order in itertools.permutations(range(4)):
+            x, seed = torch.empty_permuted(shape, order).normal_().requires_grad_(), torch.randn(shape)
+            # Plain torch is itself wrong for a few of these orders.
+            assert_same(run(split(x), split(seed)), run(x.flatten().view(shape), seed))
 
 
 def test_a_part_dies_with_its_tensor_and_needs_no_collector():

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from abreast._geometry import Bands
@@ -36,6 +37,7 @@ class Operand(NamedTuple):
     name: str
     place: Place
     shape: tuple[int, ...]
+    stride: tuple[int, ...]
     layout: Layout | None  # None for a plain tensor
 
     @property
@@ -76,4 +78,6 @@ def operands_of(names: Sequence[str], row: Sequence[Any]) -> Iterable[Operand]:
         for within, item in items:
             if isinstance(item, Tensor):
                 layout = item.split_layout if type(item) is SplitTensor else None
-                yield Operand(name, Place(position, within), () if item.is_nested else tuple(item.shape), layout)
+                is_strided = item.layout is torch.strided and not item.is_nested
+                shape, stride = (tuple(item.shape), item.stride()) if is_strided else ((), ())
+                yield Operand(name, Place(position, within), shape, stride, layout)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._geometry import blank_like, is_dense, own_rows, packed, resized
+from abreast._geometry import blank_like, conventional, is_dense, own_rows, packed, resized, stretched
 from abreast._rules.notation import Axes, Held
 from abreast._rules.pointwise import READS_NO_VALUES
 from abreast._split.plans.choice import Choice, axis_of, term_of
@@ -47,7 +47,7 @@ class RowPlan:
         self._takes += [(place, self._take_size(axis)) for place, axis in self._sizes]
         # The commonest call on a rank needs nothing but the parts that stand at these positions.
         fitting = [each.place.position for each in choice.axes if choice.fits(each) and each.place.within is None]
-        is_simple = len(self._rows) == 1 and self._rows[0] and len(fitting) == len(self._takes)
+        is_simple = len(self._rows) == 1 and self._rows[0] > 1 and len(fitting) == len(self._takes)
         self._parts = fitting if is_simple else None
         self._mark = zlib.crc32(repr((operator.name, choice.cut, [each.shape for each in choice.axes])).encode())
         self._join: Join | None = None
@@ -87,6 +87,11 @@ class RowPlan:
         row = list(given)
         for place, take in self._takes:
             place.put(row, take(place.get(given), slot))
+        if self._rows[slot] == 1:
+            # One row can pass for channels-last by one of torch's tests and not by another. The CPU's BatchNorm
+            # backward then gives wrong values.
+            for operand in self._choice.axes:
+                operand.place.put(row, conventional(operand.place.get(row)))
         # A device with no rows computes on stand-ins, so that it has results of every kind, and these are dropped.
         return row if self._rows[slot] else self._stand_ins(row, _STAND_IN_ROWS)
 
@@ -137,9 +142,7 @@ class RowPlan:
     def _stand_ins(self, row: list[Any], length: int) -> list[Any]:
         row = list(row)
         for operand, axis in self._choice.axes.items():
-            local = operand.place.get(row)
-            stride = local.stride() if operand.layout is None else operand.layout.window.stride
-            operand.place.put(row, _stand_in(local, resized(operand.shape, axis, length), stride))
+            operand.place.put(row, _stand_in(operand.place.get(row), operand, axis, length))
         for place, axis in self._sizes:
             place.put(row, _with_length(place.get(row), axis, length))
         return row
@@ -180,11 +183,16 @@ def _once(addend: Tensor, device: int) -> Tensor:
     return blank_like(addend).zero_() if device else addend
 
 
-def _stand_in(like: Tensor, size: Sequence[int], stride: Sequence[int]) -> Tensor:
+def _stand_in(like: Tensor, operand: Operand, axis: int, length: int) -> Tensor:
     """Ones are safe to divide by, and zeros are safe as indices."""
-    compact = [length if step else min(length, 1) for length, step in zip(size, stride, strict=True)]
-    blank = like.new_empty_strided(compact, packed(compact, stride))
-    return blank.fill_(like.is_floating_point() or like.is_complex()).expand(size)
+    size = resized(operand.shape, axis, length)
+    if is_dense(operand.shape, operand.stride) and 0 not in size:
+        blank = like.new_empty_strided(size, stretched(operand.shape, operand.stride, axis, length).stride)
+    else:
+        compact = [each if step else min(each, 1) for each, step in zip(size, operand.stride, strict=True)]
+        blank = like.new_empty_strided(compact, packed(compact, operand.stride))
+    blank.fill_(like.is_floating_point() or like.is_complex())
+    return blank if blank.shape == size else blank.expand(size)
 
 
 def _is_out_of_memory(error: Exception) -> bool:
