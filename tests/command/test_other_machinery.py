@@ -22,6 +22,14 @@ SCRIPT = """
         devices, facts = Session.current.devices, {}
         model, x = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.GELU()), torch.randn(6, 4)
         facts["compiled"] = torch.equal(torch.compile(model, fullgraph=True)(x), model(x))
+        facts["share"] = abreast.explain().split_share
+
+        from torch.nn.attention.flex_attention import flex_attention
+
+        heads = model(x).detach().view(6, 1, 2, 4)
+        fused = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
+        results = [flex_attention(each, each, each) for each in (heads, abreast.whole(heads))]
+        facts["flex"] = [torch.allclose(result, fused, atol=1e-5) for result in results]
 
         loader = torch.utils.data.DataLoader(Noisy(), 5, shuffle=True, num_workers=1)
         batches = devices.exchange([(batch.tolist(), model(batch).sum().item()) for batch in loader])
@@ -31,7 +39,6 @@ SCRIPT = """
         devices.take_leads(own)
         facts["leads"] = devices.exchange(own.tolist())
         facts["meta"] = model(x).to("meta").cumsum(0).sum().shape
-        facts["share"] = abreast.explain().split_share
         print(json.dumps(facts))
 """
 
@@ -57,3 +64,7 @@ def test_every_rank_can_take_the_leads_bits(facts):
 
 def test_meta_tensors_need_no_collective(facts):
     assert facts["meta"] == []
+
+
+def test_a_higher_order_operator_takes_split_and_plain_tensors(facts):
+    assert facts["flex"] == [True, True]

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import functools
 import gc
 import io
 import itertools
@@ -290,7 +291,9 @@ def test_it_behaves_as_a_plain_tensor_does(function, bounds):
     assert_same((actual, twin), (function(x), x))
 
 
-@pytest.mark.parametrize("reach", [torch.Tensor.data_ptr, torch._C._to_dlpack])
+@pytest.mark.parametrize(
+    "reach", [torch.Tensor.data_ptr, torch._C._to_dlpack, functools.partial(torch.Tensor._make_subclass, nn.Parameter)]
+)
 def test_what_we_cannot_step_in_front_of_raises_and_gets_advice(reach):
     with splitting(), pytest.raises(RuntimeError) as raised:
         reach(split(torch.ones(4)))

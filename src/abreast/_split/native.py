@@ -1,7 +1,8 @@
 """Compiled code that reads a tensor's memory itself gets whole tensors.
 
 An operator with a kernel for its device reaches dispatch, and is gathered for there. This covers what does not:
-functions bound with pybind11, operators with one C++ kernel for every purpose, DLPack capsules and process queues.
+functions bound with pybind11, operators with one C++ kernel for every purpose, higher-order operators,
+DLPack capsules and process queues.
 """
 
 import functools
@@ -30,8 +31,8 @@ _MATRIX_RANKS = [
     if "out" in name
 ]
 _TENSOR_SPLIT = torch.ops.aten.tensor_split.tensor_indices_or_sections
-# What torch says when C++ asks a split tensor for its memory.
-_NO_MEMORY = ("Cannot access data pointer", "its data is not allocated yet")
+# What torch says when C++ asks a split tensor for its memory, or `_make_subclass` for its identity.
+_NO_MEMORY = ("Cannot access data pointer", "its data is not allocated yet", "python object of type SplitTensor")
 
 
 class _Exposed(torch.autograd.Function):
@@ -71,7 +72,7 @@ def with_whole_arguments(function: Callable[..., Any], name: str) -> Callable[..
 def advice_for(error: BaseException) -> str | None:
     """For an error of code that asked a split tensor for its memory, and that we had no way to step in front of."""
     if isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY):
-        return "abreast: this call reads a split tensor's memory directly. Give it abreast.whole(tensor)."
+        return "abreast: this call needs a plain tensor, and was given a split one. Give it abreast.whole(tensor)."
     return None
 
 
@@ -118,6 +119,7 @@ def whole_for_native_code() -> Iterator[None]:
     with ExitStack() as stack:
         extensions = _Extensions(stack)
         stock_exec, stock_load = ExtensionFileLoader.exec_module, torch.ops.load_library
+        stock_call = _torch.HigherOrderOperator.__call__
         stock_put = multiprocessing.queues.Queue.put
 
         def exec_module(loader: ExtensionFileLoader, module: ModuleType) -> None:
@@ -135,12 +137,17 @@ def whole_for_native_code() -> Iterator[None]:
             gather_within(obj, Why("Queue.put", Reason.LEAVES_TORCH))
             stock_put(queue, obj, *args, **kwargs)
 
+        def call_higher_order(op: Any, *args: Any, **kwargs: Any) -> Any:
+            # `flex_attention` and `torch.cond` have a dispatcher of their own, which knows neither our key nor class.
+            return with_whole_arguments(_torch.passing_on(stock_call), op.name())(op, *args, **kwargs)
+
         for module in filter(_is_extension, list(sys.modules.values())):
             extensions.adopt_functions(module)
         to_dlpack = with_whole_arguments(torch.to_dlpack, "to_dlpack")
         stack.enter_context(patched(ExtensionFileLoader, exec_module=exec_module))
         stack.enter_context(patched(torch.ops, load_library=load_library))
         stack.enter_context(patched(multiprocessing.queues.Queue, put=put))
+        stack.enter_context(patched(_torch.HigherOrderOperator, __call__=call_higher_order))
         stack.enter_context(patched(torch, to_dlpack=to_dlpack))
         stack.enter_context(patched(torch.utils.dlpack, to_dlpack=to_dlpack))
         stack.enter_context(_torch.intercepting_also(_TENSOR_SPLIT, _tensor_split))

@@ -37,8 +37,12 @@ class Session:
         with (
             patched(Session, current=self),
             patched(Tensor, data=data_property),
-            register_optimizer_step_post_hook(lambda *_: self.sites.review()),
+            register_optimizer_step_post_hook(self._after_step),
             _torch.intercepting(handlers(self) if cutting else {}),
             whole_for_native_code(),
         ):
             yield self
+
+    def _after_step(self, *_: object) -> None:
+        self.devices.digest += 1  # a step that fails on one rank alone, out of memory say, must not go unnoticed
+        self.sites.review()

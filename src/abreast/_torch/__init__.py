@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -152,7 +153,7 @@ def intercepting_also(op: OpOverload, handler: Callable[..., Any]) -> Iterator[N
         library._destroy()
 
 
-def passing_on(op: OpOverload) -> Callable[..., Any]:
+def passing_on(op: Callable[..., Any]) -> Callable[..., Any]:
     """The handler that changes nothing."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
