@@ -4,11 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from abreast._diagnose.model import check as check
     from abreast._explain import explain as explain
     from abreast._explain import whole as whole
+    from abreast._virtual.simulation import simulate as simulate
 
 _HOMES = {
+    "check": "abreast._diagnose.model",
     "explain": "abreast._explain",
+    "simulate": "abreast._virtual.simulation",
     "whole": "abreast._explain",
 }
 __all__ = list(_HOMES)

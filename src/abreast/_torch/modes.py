@@ -1,0 +1,176 @@
+"""The private torch APIs by which virtual GPUs see every call and every operator."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils._device import DeviceContext, _device_constructors
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from abreast._patching import patched
+
+_C: Any = torch._C
+
+no_function_modes: Callable[[], Any] = _C.DisableTorchFunction
+no_dispatch_modes: Callable[[], Any] = _C._DisableTorchDispatch
+parse_to: Callable[..., Any] = _C._nn._parse_to
+factories: Callable[[], Any] = _device_constructors
+tensor_text: Callable[..., str] = torch._tensor_str._str
+pad_packed: Callable[..., Any] = torch._pad_packed_sequence
+pack_padded: Callable[..., Any] = torch._pack_padded_sequence
+_own_storage = _C.TensorBase.untyped_storage
+
+
+class OperatorMode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled on virtual GPUs, and the guard would cost every operator
+
+
+@contextmanager
+def function_mode(mode: TorchFunctionMode) -> Iterator[None]:
+    """Torch turns a mode off while its handler runs. This turns it on for what the handler calls back."""
+    stack = _get_current_function_mode_stack()
+    if mode in stack:
+        yield
+        return
+    _C._push_on_torch_function_stack(mode)
+    try:
+        yield
+    finally:
+        _C._pop_torch_function_stack()
+
+
+@contextmanager
+def operator_mode(mode: OperatorMode) -> Iterator[None]:
+    """Unlike `with mode`, this touches nothing that threads share."""
+    _C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        _C._pop_torch_dispatch_stack(None)
+
+
+def default_device() -> torch.device | None:
+    """What `torch.set_default_device` or `with torch.device(...)` has chosen. Their mode lies beneath all others."""
+    if _C._len_torch_function_stack():
+        for mode in reversed(_get_current_function_mode_stack()):
+            if isinstance(mode, DeviceContext):
+                return mode.device
+    return None
+
+
+def around_backward(context: Callable[[], Any]) -> Any:
+    """Run the autograd engine, and so hooks and recomputation, inside `context()`."""
+    stock = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return stock(*args, **kwargs)
+
+    return patched(torch.autograd, _engine_run_backward=run)
+
+
+def storage_of(tensor: Tensor) -> Any:
+    """The one object that all views of a tensor share, and that lives as long as their memory. None if it has none."""
+    with no_function_modes():
+        try:
+            return _own_storage(tensor)
+        except (RuntimeError, NotImplementedError):
+            if _C._functorch.is_functorch_wrapped_tensor(tensor):
+                return storage_of(_C._functorch.get_unwrapped(tensor))
+            if tensor.is_mkldnn:
+                return None
+            with no_dispatch_modes(), torch.no_grad():
+                return _own_storage(tensor._values() if tensor.is_sparse else tensor.values())
+
+
+def generator_id(generator: torch.Generator) -> int:
+    """The dispatcher hands on a generator in a new Python object."""
+    return int(generator._cdata)  # type: ignore[attr-defined]
+
+
+def version(tensor: Tensor) -> int:
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def has_kernel(op: OpOverload, key: str) -> bool:
+    return bool(_C._dispatch_has_kernel(op.name()) and _C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+
+
+def finish_importing() -> None:
+    """Optimizers import the compiler on first use, and it would keep for ever the patched functions that it saw."""
+    import torch._dynamo  # noqa: F401
+
+
+def around_wrappers(make: Callable[..., Tensor]) -> Any:
+    """Send `Tensor._make_wrapper_subclass`, which no mode sees, to `make(stock, *args)`."""
+    from abreast import _torch
+
+    replacement = functools.partial(make, _torch.make_wrapper)
+    stack = ExitStack()
+    stack.enter_context(patched(Tensor, _make_wrapper_subclass=replacement))
+    stack.enter_context(patched(_torch, make_wrapper=replacement))
+    return stack
+
+
+# CUDA's autocast is a dispatch key that only CUDA tensors carry, and whose kernels cast only those. We borrow the
+# key of a device that torch has no kernels for, give it to every call, and switch it together with CUDA's.
+
+_AUTOCAST_DEVICE, _AUTOCAST_NAME = "ipu", "AutocastIPU"
+_AUTOCAST_KEY = _C._parse_dispatch_key(_AUTOCAST_NAME)
+
+
+class _Autocast(threading.local):
+    is_on = False  # torch's own switch reads as off inside a dispatch mode
+
+
+_autocast = _Autocast()
+
+
+@contextmanager
+def autocast_kernels(kernels: Mapping[OpOverload, Callable[..., Any]]) -> Iterator[None]:
+    stock = torch.set_autocast_enabled
+
+    def switch(*args: Any) -> None:
+        stock(*args)
+        _autocast.is_on = torch.is_autocast_enabled("cuda")
+        stock(_AUTOCAST_DEVICE, _autocast.is_on)
+
+    with ExitStack() as stack:
+        others, chosen = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+        stack.callback(others._destroy)
+        stack.callback(chosen._destroy)
+        others.fallback(torch.library.fallthrough_kernel, _AUTOCAST_NAME)
+        for op, kernel in kernels.items():
+            chosen.impl(op, kernel, _AUTOCAST_NAME)
+        stack.enter_context(patched(torch, set_autocast_enabled=switch))
+        yield
+
+
+def autocast_key() -> Any:
+    """A context in which this thread's calls can reach `autocast_kernels`."""
+    return _C._IncludeDispatchKeyGuard(_AUTOCAST_KEY)
+
+
+@contextmanager
+def beneath_autocast() -> Iterator[None]:
+    before, _autocast.is_on = _autocast.is_on, False
+    try:
+        with resumed_autocast():
+            yield
+    finally:
+        _autocast.is_on = before
+
+
+def resumed_autocast() -> Any:
+    """For a dispatch mode that spells an operator in terms of others, which autocast has yet to see."""
+    return _C._SetExcludeDispatchKeyGuard(_AUTOCAST_KEY, not _autocast.is_on)

@@ -1,0 +1,1 @@
+"""Virtual GPUs: real CPU arithmetic, under CUDA's rules about where tensors are."""

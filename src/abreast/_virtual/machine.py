@@ -1,0 +1,165 @@
+"""Which virtual card holds each tensor.
+
+C++ sees CPU tensors throughout, since autograd aborts on a `cuda` tensor where there is no card. A tensor's place is
+an attribute of its storage, so views share it, and `x.data = y` changes it as it would on a card.
+"""
+
+import itertools
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar, NoReturn, Protocol
+
+import torch
+from torch import Tensor
+
+from abreast._torch import modes
+
+CPU = -1  # a place is this, or a card's index
+_BLOCK = 512  # CUDA's allocator rounds up to this many bytes
+_serials = itertools.count()
+
+
+class CannotSimulate(RuntimeError):
+    """The code needs a real card."""
+
+
+class Observer(Protocol):
+    """Watches a program on virtual GPUs, and may let it go on where CUDA would not."""
+
+    def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], perform: Callable[..., Any]) -> Any: ...
+    def operator(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], run: Callable[[], Any]) -> Any: ...
+    def forgives(self, error: Exception, tensors: Sequence[Tensor]) -> bool: ...
+
+
+class Memory:
+    """The bytes of one place's live tensors."""
+
+    __slots__ = ("allocated", "peak", "place")
+
+    def __init__(self, place: int) -> None:
+        self.place = place
+        self.allocated = self.peak = 0
+
+
+class Tag:
+    """A storage's place. It dies with the storage.
+
+    C++ operators make tensors "on the device of my argument", which reaches us as "on the CPU". Such a tensor is
+    *loose*: its place is a guess, and it goes with any other.
+    """
+
+    __slots__ = ("is_loose", "memory", "nbytes", "place")
+
+    def __init__(self, memory: Memory, nbytes: int, is_loose: bool) -> None:
+        self.memory, self.place, self.is_loose = memory, memory.place, is_loose
+        self.nbytes = -(-nbytes // _BLOCK) * _BLOCK
+        memory.allocated += self.nbytes
+        if memory.allocated > memory.peak:
+            memory.peak = memory.allocated
+
+    def __del__(self) -> None:
+        self.memory.allocated -= self.nbytes
+
+
+class Call:
+    """One call from Python into torch, which may run many operators."""
+
+    __slots__ = ("loose", "target")
+
+    def __init__(self, target: int | None) -> None:
+        self.target = target  # the place that the caller named
+        self.loose: list[Any] = []  # storages
+
+
+class ThreadState(threading.local):
+    card = 0  # the current device
+    last_place = CPU  # of the latest operator
+    call: Call | None = None
+
+
+class Machine:
+    current: ClassVar["Machine | None"] = None
+
+    def __init__(self, count: int, *, any_card_is_own: bool = False) -> None:
+        self.count = count
+        self.is_on = False
+        self.thread = ThreadState()
+        self.observer: Observer | None = None
+        self.unsimulated: list[CannotSimulate] = []  # kept, since the program may catch them
+        self.memory = [*map(Memory, range(count)), Memory(CPU)]
+        self.devices = [*(torch.device("cuda", card) for card in range(count)), torch.device("cpu")]
+        self.key = f"_virtual_place_{next(_serials)}"  # so an earlier machine's tensors are CPU tensors again
+        self.any_card_is_own = any_card_is_own
+        self._process = os.getpid()
+
+    def place_of(self, tensor: Tensor) -> int:
+        return self.place_of_storage(modes.storage_of(tensor))
+
+    def place_of_storage(self, storage: Any) -> int:
+        tag = getattr(storage, self.key, None)
+        return CPU if tag is None else int(tag.place)
+
+    def put(self, storage: Any, place: int, *, is_loose: bool = False, holds_memory: bool = True) -> None:
+        if storage is None:
+            return
+        vars(storage).pop(self.key, None)
+        if (place != CPU or is_loose) and storage.device.type == "cpu":
+            setattr(storage, self.key, Tag(self.memory[place], storage.nbytes() * holds_memory, is_loose))
+
+    def is_loose(self, storage: Any) -> bool:
+        return bool(getattr(getattr(storage, self.key, None), "is_loose", False))
+
+    def place_named(self, device: Any) -> int | None:
+        """The place that a `device=` argument means, or None for other kinds of device."""
+        if not isinstance(device, int):
+            with modes.no_function_modes():
+                device = torch.device(device)
+            if device.type != "cuda":
+                return CPU if device.type == "cpu" else None
+            device = self.thread.card if device.index is None else device.index
+        return self.card(device)
+
+    def card(self, index: int) -> int:
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, "
+                "you must use the 'spawn' start method"
+            )
+        if index < 0:
+            raise RuntimeError("Device index must not be negative")
+        if self.any_card_is_own:
+            return 0
+        if index >= self.count:
+            raise torch.AcceleratorError("CUDA error: invalid device ordinal")
+        return index
+
+    def refuse(self, error: Exception, tensors: Sequence[Tensor]) -> None:
+        """Raise what CUDA would raise, unless an observer wants to see what comes after."""
+        if self.observer is None or not self.observer.forgives(error, tensors):
+            raise error
+
+    def cannot_simulate(self, name: str, reason: str) -> NoReturn:
+        self.unsimulated.append(CannotSimulate(f"{name} cannot run on virtual GPUs: {reason}."))
+        raise self.unsimulated[-1]
+
+    @contextmanager
+    def between_calls(self) -> Iterator[None]:
+        """For Python code that torch calls back, whose own calls are not part of the outer one."""
+        outer, self.thread.call = self.thread.call, None
+        try:
+            yield
+        finally:
+            self.thread.call = outer
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """The tensors among `values` and in their lists and tuples."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple) and value and not isinstance(value[0], int | float):
+            found += tensors_in(value)
+    return found

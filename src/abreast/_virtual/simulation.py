@@ -1,0 +1,110 @@
+"""Turning virtual GPUs on and off."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from abreast._errors import UsageError
+from abreast._patching import patched
+from abreast._torch import modes
+from abreast._virtual import autocast
+from abreast._virtual.calls import Calls
+from abreast._virtual.generators import Generators
+from abreast._virtual.machine import Machine
+from abreast._virtual.methods import QUESTIONS, SPECIAL
+from abreast._virtual.operators import Operators
+from abreast._virtual.runtime import cuda_answers
+from abreast._virtual.storages import placed_storages
+from abreast._virtual.transfers import transfers
+
+MOST_CARDS = 127  # a torch.device holds its index in one signed byte
+
+
+@contextmanager
+def simulate(n: int = 2) -> Iterator[None]:
+    """Give the code inside, and the threads that it starts, `n` virtual CUDA devices.
+
+    Values are real and computed on the CPU. Real cards are hidden meanwhile. Afterwards torch is as it was, and
+    tensors that were on a virtual card are CPU tensors.
+    """
+    if type(n) is not int or not 1 <= n <= MOST_CARDS:
+        raise UsageError(f"simulate({n!r}) needs a whole number of GPUs from 1 to {MOST_CARDS}.")
+    with running(Machine(n)):
+        yield
+
+
+class _Simulation:
+    current: "_Simulation | None" = None
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.generators = Generators(machine)
+        self.calls = Calls(machine, QUESTIONS, SPECIAL)
+        self._operators = Operators(machine, self.generators, self.calls)
+
+    @contextmanager
+    def on_this_thread(self) -> Iterator[None]:
+        with modes.autocast_key(), modes.function_mode(self.calls), modes.operator_mode(self._operators):
+            yield
+
+    @contextmanager
+    def in_callback(self) -> Iterator[None]:
+        with self.machine.between_calls(), modes.function_mode(self.calls):
+            yield
+
+    def on_new_threads(self) -> AbstractContextManager[None]:
+        stock = threading.Thread.start
+
+        def start(thread: threading.Thread) -> None:
+            own = vars(thread).get("run")
+            body = thread.run
+
+            def run() -> None:
+                # Otherwise the thread would refer to itself, and keep its arguments until the collector runs.
+                delattr(thread, "run") if own is None else setattr(thread, "run", own)
+                with self.on_this_thread():
+                    body()
+
+            if thread.ident is None:
+                vars(thread)["run"] = run
+            stock(thread)
+
+        return patched(threading.Thread, start=start)
+
+
+@contextmanager
+def running(machine: Machine) -> Iterator[Machine]:
+    if Machine.current is not None:
+        raise UsageError("virtual GPUs are already on, and simulations cannot be nested: leave the outer one first.")
+    modes.finish_importing()
+    simulation = _Simulation(machine)
+    with ExitStack() as stack:
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(patched(Machine, current=machine))
+        stack.enter_context(patched(_Simulation, current=simulation))
+        stack.enter_context(cuda_answers(machine, simulation.generators.defaults))
+        stack.enter_context(transfers())
+        stack.enter_context(placed_storages(machine))
+        stack.enter_context(modes.autocast_kernels(autocast.kernels(machine)))
+        stack.enter_context(modes.around_backward(simulation.in_callback))
+        stack.enter_context(simulation.on_new_threads())
+        stack.enter_context(simulation.on_this_thread())
+        stack.enter_context(patched(machine, is_on=True))
+        yield machine
+
+
+def seeing_cards(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """A Python kernel, made to see virtual cards if they are on. It runs inside a call, where it would not."""
+    if (simulation := _Simulation.current) is None:
+        return kernel
+
+    @functools.wraps(kernel)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with simulation.in_callback():
+            return kernel(*args, **kwargs)
+
+    return run
