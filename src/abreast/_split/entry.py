@@ -21,6 +21,7 @@ from abreast._split.sites import Site
 from abreast._split.storage import RowStorage
 from abreast._split.tally import Reason, Why
 from abreast._split.tensor import SplitTensor, is_ordinary, wrap
+from abreast._virtual.simulation import seeing_cards
 
 if TYPE_CHECKING:
     from abreast._split.session import Session
@@ -41,7 +42,7 @@ def cut_copy(session: "Session", tensor: Tensor, axis: int, cut: Cut, origin: Si
 
 
 def handlers(session: "Session") -> dict[Any, Callable[..., Any]]:
-    return {op: _handler(session, operator_of(op), entry) for op, entry in ENTRIES.items()}
+    return {op: seeing_cards(_handler(session, operator_of(op), entry)) for op, entry in ENTRIES.items()}
 
 
 def _handler(session: "Session", operator: Operator, entry: Entry) -> Callable[..., Any]:
