@@ -40,6 +40,7 @@ class Job:
     ranks: int
     cards: tuple[str, ...] = ()  # each rank's CUDA_VISIBLE_DEVICES, or none at all for ranks on the CPU
     same_dropout: bool = False
+    simulate: bool = False  # each rank has one virtual card, and no real one
     seed: int = field(default_factory=lambda: secrets.randbits(32))  # for a script that sets none
 
     @property
@@ -49,6 +50,8 @@ class Job:
 
     @property
     def description(self) -> str:
+        if self.simulate:
+            return f"{self.ranks} ranks on virtual GPUs"
         cards = len(set(self.cards))
         return f"{self.ranks} ranks on {f'{cards} GPU' + 's' * (cards > 1) if cards else 'the CPU'}"
 

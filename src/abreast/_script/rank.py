@@ -22,6 +22,8 @@ from abreast._script.job import Job, log_path
 from abreast._script.one_process_view import hidden_launcher, lead_streams
 from abreast._script.saving import saving_once
 from abreast._split.session import Session
+from abreast._virtual.machine import Machine
+from abreast._virtual.simulation import running
 
 
 def main() -> None:
@@ -62,6 +64,7 @@ def _as_one_process(job: Job, ranks: Ranks) -> Iterator[None]:
     torch.manual_seed(job.seed)
     with (
         _rare_full_collections(),
+        running(Machine(1, any_card_is_own=True)) if job.simulate else contextlib.nullcontext(),
         hidden_launcher(),
         transparent_data_parallel(),
         saving_once(ranks),
