@@ -39,12 +39,15 @@ def _is_library(file: str) -> bool:
     return is_own(file) or file.startswith((*_LIBRARIES, "<frozen")) or "/site-packages/" in file
 
 
+def is_users(file: str, module: object = None) -> bool:
+    # A module run with -m may itself be installed among the libraries.
+    return not _is_library(file) or (module == "__main__" and not is_own(file))
+
+
 def _innermost_of_user(frame: FrameType | None) -> Line | None:
     while frame is not None:
-        file = frame.f_code.co_filename
-        # A module run with -m may itself be installed among the libraries.
-        if not _is_library(file) or (frame.f_globals.get("__name__") == "__main__" and not is_own(file)):
-            return Line(file, frame.f_lineno)
+        if is_users(frame.f_code.co_filename, frame.f_globals.get("__name__")):
+            return Line(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None
 
