@@ -7,7 +7,6 @@ import os
 import random
 import sys
 import threading
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,7 +16,7 @@ import torch
 from abreast._devices.ranks import Ranks
 from abreast._explain import explain
 from abreast._script.data_parallel import transparent_data_parallel
-from abreast._script.execution import execute, exit_status
+from abreast._script.execution import end_with, execute, exit_status
 from abreast._script.job import Job, log_path
 from abreast._script.one_process_view import hidden_launcher, lead_streams
 from abreast._script.saving import saving_once
@@ -29,7 +28,7 @@ from abreast._virtual.simulation import running
 def main() -> None:
     folder, rank, launcher = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
     job = Job.load(folder)
-    threading.Thread(target=_end_with, args=[launcher], name="abreast", daemon=True).start()
+    threading.Thread(target=end_with, args=[launcher], name="abreast", daemon=True).start()
     process, status = os.getpid(), 1
     patches = contextlib.ExitStack()
     patches.enter_context(lead_streams(rank, log_path(folder, rank)))
@@ -82,10 +81,3 @@ def _rare_full_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(young, middle, old)
-
-
-def _end_with(launcher: int) -> None:
-    """A launcher that is killed cannot end its ranks."""
-    while os.getppid() == launcher:
-        time.sleep(1)
-    os._exit(1)

@@ -98,8 +98,9 @@ def generator_id(generator: torch.Generator) -> int:
     return int(generator._cdata)  # type: ignore[attr-defined]
 
 
-def version(tensor: Tensor) -> int:
-    return -1 if tensor.is_inference() else tensor._version
+def python_function(node: Any) -> type | None:
+    """The `torch.autograd.Function` whose backward a node runs, if it is one."""
+    return getattr(node, "_forward_cls", None)
 
 
 def has_kernel(op: OpOverload, key: str) -> bool:
@@ -109,6 +110,11 @@ def has_kernel(op: OpOverload, key: str) -> bool:
 def finish_importing() -> None:
     """Optimizers import the compiler on first use, and it would keep for ever the patched functions that it saw."""
     import torch._dynamo  # noqa: F401
+
+
+def opening_archives(redirect: Callable[[Any], Any]) -> Any:
+    """Replace what `torch.save` opens its file with by `redirect(stock)`."""
+    return patched(_C, PyTorchFileWriter=redirect(_C.PyTorchFileWriter))
 
 
 def around_wrappers(make: Callable[..., Tensor]) -> Any:

@@ -1,7 +1,7 @@
 """CUDA's autocast, for tensors on virtual cards. The lists are those of torch's ATen/autocast_mode.h."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,16 +11,17 @@ from abreast import _torch
 from abreast._torch import modes
 from abreast._virtual.machine import CPU, Machine, tensors_in
 from abreast._virtual.mixing import overloads
+from abreast._words import words
 
-_TO_HALF = """
+_TO_HALF = words("""
     _convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d convolution prelu
     addmm addmv addr matmul einsum mm mv linalg_vecdot linear addbmm baddbmm bmm chain_matmul linalg_multi_dot
     _thnn_fused_lstm_cell _thnn_fused_gru_cell lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
     _scaled_dot_product_flash_attention scaled_dot_product_attention cudnn_convolution cudnn_convolution_transpose
-""".split()
+""")
 # On a card these reach autocast as `_cudnn_rnn`, which the CPU never runs.
 _RECURRENT = ["lstm", "gru", "rnn_tanh", "rnn_relu"]
-_TO_FLOAT = """
+_TO_FLOAT = words("""
     acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow softplus layer_norm
     native_layer_norm rms_norm group_norm frobenius_norm nuclear_norm cosine_similarity poisson_nll_loss
     cosine_embedding_loss nll_loss nll_loss2d hinge_embedding_loss kl_div l1_loss smooth_l1_loss huber_loss mse_loss
@@ -28,9 +29,13 @@ _TO_FLOAT = """
     binary_cross_entropy_with_logits dist pdist cdist renorm logsumexp upsample_nearest1d _upsample_nearest_exact1d
     upsample_nearest2d _upsample_nearest_exact2d upsample_nearest3d _upsample_nearest_exact3d upsample_linear1d
     upsample_bilinear2d _upsample_bilinear2d_aa upsample_trilinear3d upsample_bicubic2d _upsample_bicubic2d_aa
-""".split()
-_TO_FLOAT_UNLESS_TOLD = "prod softmax log_softmax cumprod cumsum linalg_vector_norm linalg_matrix_norm sum norm".split()
-_TO_WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add".split()
+""")
+_TO_FLOAT_UNLESS_TOLD = words("""
+    prod softmax log_softmax cumprod cumsum linalg_vector_norm linalg_matrix_norm sum norm
+""")
+_TO_WIDEST = words("""
+    addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add
+""")
 
 Policy = Callable[[list[Tensor], list[Any]], torch.dtype | None]
 
@@ -48,7 +53,7 @@ def _banned(eligible: list[Tensor], values: list[Any]) -> None:
     raise RuntimeError("torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast.")
 
 
-def _policies() -> Iterator[tuple[list[str], Policy]]:
+def _policies() -> Iterator[tuple[Iterable[str], Policy]]:
     yield [*_TO_HALF, *_RECURRENT], lambda eligible, values: torch.get_autocast_dtype("cuda")
     yield _TO_FLOAT, lambda eligible, values: torch.float32
     yield _TO_FLOAT_UNLESS_TOLD, _unless_told

@@ -26,11 +26,11 @@ class CannotSimulate(RuntimeError):
 
 
 class Observer(Protocol):
-    """Watches a program on virtual GPUs, and may let it go on where CUDA would not."""
+    """Watches a program on virtual GPUs, which then goes on where CUDA would not."""
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], perform: Callable[..., Any]) -> Any: ...
     def operator(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], run: Callable[[], Any]) -> Any: ...
-    def forgives(self, error: Exception, tensors: Sequence[Tensor]) -> bool: ...
+    def refused(self, error: Exception, tensors: Sequence[Tensor]) -> None: ...
 
 
 class Memory:
@@ -66,11 +66,12 @@ class Tag:
 class Call:
     """One call from Python into torch, which may run many operators."""
 
-    __slots__ = ("loose", "target")
+    __slots__ = ("is_refused", "loose", "target")
 
     def __init__(self, target: int | None) -> None:
         self.target = target  # the place that the caller named
         self.loose: list[Any] = []  # storages
+        self.is_refused = False
 
 
 class ThreadState(threading.local):
@@ -137,8 +138,14 @@ class Machine:
 
     def refuse(self, error: Exception, tensors: Sequence[Tensor]) -> None:
         """Raise what CUDA would raise, unless an observer wants to see what comes after."""
-        if self.observer is None or not self.observer.forgives(error, tensors):
+        call = self.thread.call
+        if call is not None and call.is_refused:
+            return  # one call may run many operators, and only the first shows the cause
+        if self.observer is None:
             raise error
+        if call is not None:
+            call.is_refused = True
+        self.observer.refused(error, tensors)
 
     def cannot_simulate(self, name: str, reason: str) -> NoReturn:
         self.unsimulated.append(CannotSimulate(f"{name} cannot run on virtual GPUs: {reason}."))

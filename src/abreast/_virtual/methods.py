@@ -95,7 +95,9 @@ def _to(calls: Calls, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> A
 
 
 @_handles(SPECIAL, _T.cuda)
-def _cuda(calls: Calls, func: Any, tensor: Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
+def _cuda(
+    calls: Calls, func: Any, tensor: Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any
+) -> Any:
     if device is not None and calls.machine.place_named(device) in (CPU, None):
         raise RuntimeError("Invalid device, must be cuda device")
     return _to(calls, _T.to, tensor, "cuda" if device is None else device, **kwargs)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._virtual.machine import CPU
+from abreast._words import words
 
 
 class Operand(NamedTuple):
@@ -33,14 +34,14 @@ class Mismatch(NamedTuple):
 Rule = Callable[[Any, Sequence[Operand]], Mismatch | None]
 
 _EXPECTED = "Expected all tensors to be on the same device, but "
-_STRUCTURED = frozenset(
-    "addmm addmv baddbmm bmm mm gather scatter scatter_add scatter_reduce index_add index_copy index_reduce isin "
-    "linalg_cross nll_loss_forward cat clamp clamp_min clamp_max gcd lcm logaddexp logaddexp2 igamma igammac "
-    "nextafter".split()
-)
-_CHECKED_THOUGH_POINTWISE = frozenset(
-    "clamp clamp_min clamp_max gcd lcm logaddexp logaddexp2 igamma igammac nextafter equal".split()
-)
+_STRUCTURED = words("""
+    addmm addmv baddbmm bmm mm gather scatter scatter_add scatter_reduce index_add index_copy index_reduce isin
+    linalg_cross nll_loss_forward cat clamp clamp_min clamp_max gcd lcm logaddexp logaddexp2 igamma igammac
+    nextafter
+""")
+_CHECKED_THOUGH_POINTWISE = words("""
+    clamp clamp_min clamp_max gcd lcm logaddexp logaddexp2 igamma igammac nextafter equal
+""")
 # What the CPU runs, and the kernel that CUDA would name.
 _KERNEL_NAMES = {"embedding": "index_select", "stack": "cat", "convolution": "cudnn_convolution"}
 
@@ -116,7 +117,9 @@ def _indexed(op: Any, operands: Sequence[Operand]) -> Mismatch | None:
             return Mismatch(
                 f"indices should be either on cpu or on the same device as the indexed tensor ({where})", (first, each)
             )
-    return _elementwise(op, [each for each in operands if each is first or (each.name != "indices" and each.tensor.dim())])
+    return _elementwise(
+        op, [each for each in operands if each is first or (each.name != "indices" and each.tensor.dim())]
+    )
 
 
 def _filled(op: Any, operands: Sequence[Operand]) -> Mismatch | None:

@@ -19,7 +19,7 @@ from abreast._virtual.mixing import place_name
 
 @contextmanager
 def placed_storages(machine: Machine) -> Iterator[None]:
-    stock_clone, stock_to, stock_import = UntypedStorage.clone, UntypedStorage.to, torch.from_dlpack
+    stock_clone, stock_to, stock_import = UntypedStorage.clone, UntypedStorage.to, torch.utils.dlpack.from_dlpack
 
     def copy_to(storage: Any, place: int) -> Any:
         with modes.no_dispatch_modes():
@@ -61,7 +61,9 @@ def placed_storages(machine: Machine) -> Iterator[None]:
         patched(
             UntypedStorage,
             to=to,
-            cuda=lambda storage, device=None, non_blocking=False: to(storage, device="cuda" if device is None else device),
+            cuda=lambda storage, device=None, non_blocking=False: to(
+                storage, device="cuda" if device is None else device
+            ),
             cpu=lambda storage: to(storage, device="cpu"),
             clone=lambda storage: copy_to(storage, machine.place_of_storage(storage)),
         ),

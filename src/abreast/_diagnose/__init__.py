@@ -1,0 +1,1 @@
+"""From what happens on virtual GPUs to the line that has to change."""

@@ -1,0 +1,246 @@
+"""Everything that is wrong with one call of a wrapper.
+
+Causes are found by experiment: a suspected fault is repaired and the call is run again. What helps is reported, and
+stays repaired, so that the next fault shows.
+"""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from abreast._diagnose import causes, state
+from abreast._diagnose.arguments import Repair, Way, nodes
+from abreast._diagnose.graphs import nodes_behind
+from abreast._diagnose.spots import Spot, finding
+from abreast._diagnose.trial import Options, Symptoms, Trial, WrapperCall
+from abreast._diagnose.values import is_close
+from abreast._frames import is_users
+from abreast._report.findings import Kind
+from abreast._torch.modes import python_function
+from abreast._virtual.machine import CannotSimulate
+
+_MOST_EXPERIMENTS = 40
+
+
+@dataclass
+class Site:
+    """What is known about one line's calls of one wrapper."""
+
+    options: Options = field(default_factory=Options)
+    calls: int = 0
+    searched: set[Symptoms] = field(default_factory=set)
+    has_checked_gradients: bool = False
+
+
+class Inquiry:
+    def __init__(self, call: WrapperCall, site: Site) -> None:
+        self._call, self._site = call, site
+        self._findings = call.examiner.findings
+        self._latest: Trial | None = None
+
+    def conclude(self) -> Trial:
+        """Returns a trial whose pass on one device was the last thing to run, so the program can go on from it."""
+        call, site = self._call, self._site
+        self._repair(call.arguments.certain())
+        trial = self._run_replicas(site.options)
+        if trial.asked_for_parameters and not site.options.has_parameters:
+            trial = self._with_parameters(trial)
+        if call.examiner.lost.of(call.model):
+            trial = self._with_state(trial)
+        if any(each.kind is Kind.UNCUT_ARGUMENT for each in trial.strays):
+            self._findings.add(*trial.strays)
+            self._repair(Repair(Way.INSIDE, (path,)) for path in call.arguments.objects())
+            trial = self._run_replicas(site.options)
+        self._run_one_device(trial)
+        if any(trial.symptoms) or any(each.is_one_per_replica for each in trial.outputs):
+            site.options = site.options._replace(is_traced=True)
+            trial = trial if trial.is_traced else self._run(site.options)
+            trial = self._search(trial)
+        elif not site.has_checked_gradients:
+            self._check_gradients(trial)
+        if self._latest is not trial:
+            trial = self._run(site.options)
+        self._report(trial)
+        return trial
+
+    def _repair(self, repairs: Iterable[Repair]) -> None:
+        for repair in [each for each in repairs if each not in self._site.options.repairs]:
+            if repair.way is Way.WHOLE:
+                self._findings.add(causes.of_scalar(repair, self._call))
+            self._site.options = self._site.options._replace(repairs=(*self._site.options.repairs, repair))
+
+    def _run_replicas(self, options: Options) -> Trial:
+        trial = self._latest = Trial(self._call, options)
+        trial.run_replicas()
+        if isinstance(trial.first_error, CannotSimulate):
+            raise trial.first_error
+        return trial
+
+    def _run_one_device(self, trial: Trial) -> Trial:
+        self._latest = trial
+        return trial.run_one_device()
+
+    def _run(self, options: Options) -> Trial:
+        return self._run_one_device(self._run_replicas(options))
+
+    def _with_parameters(self, trial: Trial) -> Trial:
+        """Some libraries ask for parameters, find none, and manage."""
+        repaired = self._run_replicas(self._site.options._replace(has_parameters=True))
+        gets_further = trial.returned is None and repaired.progress > trial.progress
+        if not gets_further and is_close(trial.returned, repaired.returned, trial.tolerance):
+            return trial
+        origins, has_crashed = self._call.examiner.origins, trial.returned is None
+        effect = (
+            f"This raises {trial.crash}" if has_crashed else "There is no error, but the result is not one device's."
+        )
+        for spot, module in trial.asked_for_parameters[-1:] if has_crashed else trial.asked_for_parameters:
+            self._findings.add(
+                finding(
+                    Kind.EMPTY_PARAMETERS,
+                    spot or origins.made(self._call.model) or self._call.spot,
+                    "parameters",
+                    f"`parameters()` is empty in a replica of {type(module).__name__}",
+                    f"A replica holds its weights as plain tensors. {effect}",
+                    "name a weight, as in `self.layer.weight`, or take the dtype and device from an input."
+                    if spot
+                    else "this is a library's code, so use `abreast run`, or a release that does not ask for them in forward.",
+                )
+            )
+        self._site.options = repaired.options
+        return repaired
+
+    def _with_state(self, trial: Trial) -> Trial:
+        """A cache is filled again, with the same values. A counter or a carried state is not."""
+        lost, tolerance = self._call.examiner.lost, trial.tolerance
+        assignments = lost.of(self._call.model)
+        kept = self._run_replicas(trial.options._replace(keeps_state=True))
+        if kept.returned is None:
+            return trial
+        names = {id(module): name for name, module in self._call.model.named_modules()}
+        growing = []
+        for each in assignments if trial.replicas else ():
+            without, with_state = (
+                getattr(run.replicas[0].get_submodule(names[id(each.module)]), each.name, None) for run in (trial, kept)
+            )
+            is_assigned = with_state is not each.fresh and not is_close(with_state, each.fresh, 0)
+            if is_assigned and not is_close(without, with_state, tolerance):
+                growing.append(each)
+        if not growing and is_close(trial.returned, kept.returned, tolerance):
+            return trial
+        lost.report(growing or assignments, "So every call starts from the same one.")
+        return self._run_replicas(trial.options)
+
+    def _search(self, trial: Trial) -> Trial:
+        site, arguments = self._site, self._call.arguments
+        if not any(trial.symptoms) or trial.symptoms in site.searched:
+            return trial
+        site.searched.add(trial.symptoms)
+        best, steps, budget = trial, [], iter(range(_MOST_EXPERIMENTS))
+        while any(best.symptoms):
+            candidates = itertools.chain(arguments.candidates(), arguments.last_resorts())
+            new = (each for each in candidates if self._is_worth_trying(each, best))
+            outcomes = ((each, self._experiment(best, each)) for each, _ in zip(new, budget, strict=False))
+            advanced = None
+            for repair, after in outcomes:
+                if _helps(repair, best, after):
+                    break
+                if best.returned is None and after.progress > best.progress and advanced is None:
+                    advanced = repair, after  # it may have met a second fault
+            else:
+                if advanced is None:
+                    break
+                repair, after = advanced
+            steps.append((repair, best))
+            best = after
+        if best.returned is None:
+            return trial
+        self._findings.add(*(causes.of_repair(repair, before) for repair, before in steps))
+        site.options = best.options
+        site.searched.add(best.symptoms)
+        return best
+
+    def _is_worth_trying(self, repair: Repair, trial: Trial) -> bool:
+        if any(set(repair.paths) & set(each.paths) for each in trial.options.repairs):
+            return False
+        if trial.returned is None:
+            # Row numbers that reach outside a shard would fit again, but the batch would no longer be divided.
+            return not (repair.paths == (self._call.arguments.leading,) and isinstance(trial.first_error, IndexError))
+        if repair.way is Way.ALL_ALONG:
+            # A mean over the batch is exact if another axis is cut instead, which is no cure.
+            mixers = trial.mixers()
+            return not mixers or any(each.name in causes.SEQUENCE_CALLS for each in mixers)
+        return repair.paths != (self._call.arguments.leading,) or any(trial.symptoms[:3])
+
+    def _experiment(self, trial: Trial, repair: Repair) -> Trial:
+        after = self._run_replicas(trial.options._replace(repairs=(*trial.options.repairs, repair)))
+        return after if after.returned is None else self._run_one_device(after)
+
+    def _check_gradients(self, trial: Trial) -> None:
+        """Where outputs agree, autograd's own formulas give the same gradients. Python code in backward may not."""
+        outputs = [each for _, each in nodes(trial.output) if isinstance(each, Tensor)]
+        given = [each.grad_fn for each in self._call.arguments.tensors.values()]
+        functions = [each for each in map(_backward_of, nodes_behind(outputs, given)) if each is not None]
+        if not functions and trial.alone.hooks_tensors is None:
+            return
+        self._site.has_checked_gradients = True
+        probe = self._run(trial.options._replace(with_gradients=True))
+        self._findings.add(*(in_hooks := list(state.of_shared_objects(probe))))
+        if (
+            len(probe.gradients) == 2
+            and not is_close(probe.gradients[0], probe.gradients[1], 10 * probe.tolerance)
+            and not in_hooks
+        ):
+            spot = trial.alone.hooks_tensors or next(iter(functions), None) or self._call.spot
+            if not is_users(spot.code.co_filename):
+                spot = self._call.spot
+            why = (
+                "The outputs are one device's and the gradients are not, so this code makes a row's gradient "
+                "depend on other rows."
+            )
+            fix = "treat each row by itself, or apply this to the wrapper's output. `abreast run` needs no change here."
+            self._findings.add(
+                finding(Kind.GRADIENT_PER_SHARD, spot, None, "this sees one shard's gradient at a time", why, fix)
+            )
+
+    def _report(self, trial: Trial) -> None:
+        examiner = self._call.examiner
+        self._findings.add(*trial.strays)
+        if trial.is_starved:
+            self._findings.add(causes.of_short_batch(trial))
+        if trial.returned is None:
+            self._findings.add(causes.of_crash(trial))
+            return
+        shared = list(state.of_shared_objects(trial))
+        self._findings.add(*shared)
+        for argument, found in (*state.of_written_tensors(trial), *state.of_filled_arguments(trial)):
+            if argument is None:
+                self._findings.add(found)
+            else:
+                examiner.if_read[argument] = found
+        explained = bool(shared or trial.strays)
+        self._findings.add(
+            *(each for each in causes.of_outputs(trial) if not (explained and each.kind is Kind.OUTPUT_DIFFERS))
+        )
+        examiner.lost.note(trial)
+
+
+def _backward_of(node: Any) -> Spot | None:
+    code = getattr(getattr(python_function(node), "backward", None), "__code__", None)
+    return None if code is None else Spot.defining(code)
+
+
+def _helps(repair: Repair, before: Trial, after: Trial) -> bool:
+    was, now = before.symptoms, after.symptoms
+    if after.returned is None or (now.repeated > was.repeated and not was.crashes):
+        return False
+    if repair.paths == (before.call.arguments.leading,) and any(now[:4]) and after.mixers() == []:
+        return False
+    if now != was:
+        return now < was
+    # Another fault may keep the outputs apart.
+    arguments = before.call.arguments
+    is_odd = repair.way is Way.BY_ITEM or any(arguments.sizes.get(path) != arguments.rows for path in repair.paths)
+    return is_odd and len(after.mixers()) < len(before.mixers())
