@@ -76,7 +76,7 @@ def of_short_batch(trial: Trial) -> Finding:
         Kind.SHORT_BATCH,
         trial.call.spot,
         None,
-        f"a batch of {trial.call.arguments.rows} fills only {len(trial.passes)} of {cards} replicas, but the keywords go to all",
+        f"a batch of {trial.call.arguments.rows} fills {len(trial.passes)} of {cards} replicas, and keywords go to all",
         "The others are called with keywords and no input, and raise TypeError.",
         "pass the options by position or the inputs by keyword, or give the loader `drop_last=True`.",
     )

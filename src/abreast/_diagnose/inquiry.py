@@ -106,7 +106,7 @@ class Inquiry:
                     f"A replica holds its weights as plain tensors. {effect}",
                     "name a weight, as in `self.layer.weight`, or take the dtype and device from an input."
                     if spot
-                    else "this is a library's code, so use `abreast run`, or a release that does not ask for them in forward.",
+                    else "a library asks for them, so use `abreast run`, or a release of it that does not.",
                 )
             )
         self._site.options = repaired.options

@@ -1,12 +1,13 @@
 """Where splitting can start: the functions in which a weight meets an input. They are also where work is counted."""
 
 from collections.abc import Callable, Sequence
-from math import prod
+from math import inf, prod
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor, nn, strided
 
 from abreast import _torch
+from abreast._rules.notation import named
 from abreast._rules.operators import aten
 
 
@@ -41,7 +42,11 @@ def is_weight(tensor: Tensor) -> bool:
 
 
 def _leading(x: Tensor, last: int = 1) -> tuple[int, ...]:
-    return tuple(range(x.dim() - last))
+    """The batch is usually outermost in memory, even after a transpose."""
+    axes = range(x.dim() - last)
+    return tuple(
+        axes if x.is_nested or x.layout is not strided else sorted(axes, key=lambda axis: -(x.stride(axis) or inf))
+    )
 
 
 def _convolution(x: Tensor, weight: Tensor, *_: Any) -> Meeting:
@@ -102,7 +107,9 @@ ENTRIES: dict[Any, Entry] = {
     aten.embedding.default: Entry(lambda weight, x, *_: Meeting(weight, 1, _leading(x, 0)), _no_work),
     aten.matmul.default: Entry(_product, _product_work),
     aten.mm.default: Entry(_product, _product_work),
-    aten.addmm.default: Entry(lambda _, *pair: _product(*pair, first=1), lambda y, _, *pair: _product_work(y, *pair)),
+    aten.addmm.default: Entry(
+        lambda _, left, right: _product(left, right, 1), lambda y, _, *pair: _product_work(y, *pair)
+    ),
     aten.bmm.default: Entry(_nothing, _product_work),
     aten.baddbmm.default: Entry(_nothing, lambda y, _, *pair: _product_work(y, *pair)),
     aten.einsum.default: Entry(_einsum, _einsum_work),
@@ -121,3 +128,19 @@ for _op in (aten.lstm_cell, aten.gru_cell, aten.rnn_tanh_cell, aten.rnn_relu_cel
 for _name in ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"):
     for _op in (getattr(aten, _name), getattr(aten, f"{_name}_")):
         ENTRIES[_op.default] = Entry(_nothing, _no_work, has_dropout=True)
+
+
+# On a card, these add with atomics, or by an algorithm that each process has chosen by timing it.
+_VARYING = """
+    index_add index_reduce scatter_add scatter_reduce put bincount cumsum conv1d conv2d conv3d conv_transpose1d
+    conv_transpose2d conv_transpose3d convolution_backward embedding_dense_backward _embedding_bag_dense_backward
+    avg_pool3d_backward _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward adaptive_max_pool2d_backward
+    adaptive_max_pool3d_backward max_pool3d_with_indices_backward fractional_max_pool2d_backward
+    fractional_max_pool3d_backward upsample_linear1d_backward upsample_bilinear2d_backward upsample_bicubic2d_backward
+    upsample_trilinear3d_backward _upsample_bilinear2d_aa_backward _upsample_bicubic2d_aa_backward
+    reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward replication_pad1d_backward
+    replication_pad2d_backward replication_pad3d_backward grid_sampler_2d_backward grid_sampler_3d_backward
+    cudnn_grid_sampler_backward nll_loss2d_forward _ctc_loss_backward _scaled_dot_product_flash_attention_backward
+    _scaled_dot_product_efficient_attention_backward _scaled_dot_product_cudnn_attention_backward
+"""
+VARYING = [getattr(packet, overload) for packet in named(_VARYING) for overload in packet.overloads()]

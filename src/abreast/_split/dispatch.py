@@ -15,9 +15,10 @@ MOST_PLANS = 16384
 _plans: dict[Hashable, Plan] = {}
 _BY_VALUE = frozenset({int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format})
 _NO_KEYWORDS: Mapping[str, Any] = {}
+forget_plans = _plans.clear
 
 
-def _describe(arguments: Iterable[Any], key: list[Hashable]) -> None:
+def _describe(arguments: Iterable[Any], key: list[Any]) -> None:
     """Add all that a plan may depend on. Floats count only by type, so that a schedule does not flood the cache."""
     for value in arguments:
         kind = type(value)
@@ -43,7 +44,7 @@ def _describe(arguments: Iterable[Any], key: list[Hashable]) -> None:
 
 
 def dispatch(cls: type, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Any:
-    description: list[Hashable] = [id(op), torch.get_default_dtype()]  # an operator's own hash is slow
+    description: list[Any] = [id(op), torch.get_default_dtype()]  # an operator's own hash is slow
     _describe(args, description)
     if kwargs:
         description += kwargs
@@ -54,7 +55,7 @@ def dispatch(cls: type, op: Any, types: Any, args: Sequence[Any] = (), kwargs: M
     plan = _plans.get(key)
     if plan is None:
         if len(_plans) >= MOST_PLANS:
-            _plans.clear()
+            forget_plans()
         plan = _plans[key] = make_plan(operator_of(op), args, kwargs)
     return plan(args, kwargs)
 
