@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from abreast._diagnose.examiner import Examiner
+from abreast._report.findings import Report
 from abreast._virtual.machine import Machine
 from abreast._virtual.simulation import running
 
@@ -31,5 +32,5 @@ def assert_findings_are_as_marked(source, folder, cards=2):
     lines = (PREAMBLE + textwrap.dedent(source)).splitlines()
     marked = [(number, kind) for number, line in enumerate(lines, 1) for kind in re.findall(r" # (\w+)", line)]
     findings = diagnose(source, folder, cards)
-    assert sorted((each.line, each.kind.value) for each in findings) == marked, findings
+    assert sorted((each.line, each.kind.value) for each in findings) == marked, Report(tuple(findings), "")
     assert all(each.file == str(folder / "train.py") and each.message and each.why and each.fix for each in findings)

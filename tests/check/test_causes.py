@@ -239,11 +239,12 @@ class M(Net):
 model = nn.DataParallel(M().cuda())  # wrong_axis
 model(torch.randn(6, 5, 4).cuda())
 """,
-    "positions along time first": """
+    "running sum along time first": """
 class M(Net):
     def forward(self, frames):
-        return self.layer(frames.cumsum(0))  # mixes_rows
-wrap(M())(torch.randn(6, 5, 4).cuda())
+        return self.layer(frames.cumsum(0))
+model = nn.DataParallel(M().cuda())  # wrong_axis
+model(torch.randn(6, 5, 4).cuda())
 """,
     "trimmed to the longest": """
 class M(Net):

@@ -14,7 +14,6 @@ from abreast._diagnose.values import row_axis, shown
 from abreast._report.findings import Finding, Kind
 
 OR_RUN = "`abreast run` needs no change here."
-SEQUENCE_CALLS = frozenset({"gru", "lstm", "rnn_tanh", "rnn_relu", "multi_head_attention_forward"})
 
 
 def of_repair(repair: Repair, before: Trial) -> Finding:

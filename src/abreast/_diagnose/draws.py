@@ -26,26 +26,28 @@ class Draws:
             return run()
         if op.overloadpacket is _aten.bernoulli_ and not call.startswith("bernoulli"):
             return run().fill_(1)  # a dropout mask, which can keep everything
-        if replica is None:
-            return self._replay(op, run())
-        own = self._of_replicas.setdefault(replica, [])
-        # So that a draw that all rows share is the same in every replica.
+        own = [] if replica is None else self._of_replicas.setdefault(replica, [])
+        # So that a draw that all rows share is the same in every replica, and every time.
         generators = [torch.default_generator, *torch.cuda.default_generators]
         states = [generator.get_state() for generator in generators]
         for generator in generators:
-            generator.manual_seed(self._seed * 100_003 + len(own))
+            generator.manual_seed(self._seed * 100_003 + (self._replayed if replica is None else len(own)))
         try:
             result = run()
         finally:
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)
-        if isinstance(result, Tensor):
-            own.append((op, result.clone()))
-        return result
-
-    def _replay(self, op: Any, result: Any) -> Any:
         if not isinstance(result, Tensor):
             return result
+        if replica is None:
+            return self._replay(op, result)
+        own.append((op, result.clone()))
+        return result
+
+    def rewind(self) -> None:
+        self._replayed = 0
+
+    def _replay(self, op: Any, result: Tensor) -> Tensor:
         index, self._replayed = self._replayed, self._replayed + 1
         parts = [own[index][1] for _, own in sorted(self._of_replicas.items()) if own[index:] and own[index][0] is op]
         if not parts:

@@ -16,7 +16,7 @@ from abreast._diagnose.arguments import mapped, nodes
 from abreast._diagnose.gradients import IdleWeights, JoinedOutputs
 from abreast._diagnose.inquiry import Inquiry, Site
 from abreast._diagnose.origins import Origins
-from abreast._diagnose.passes import Current, name_of
+from abreast._diagnose.passes import Current, claim, name_of
 from abreast._diagnose.snapshot import Snapshot
 from abreast._diagnose.spots import Findings, Spot, finding, frames, in_users_code, some_spot
 from abreast._diagnose.state import LostState
@@ -75,8 +75,12 @@ class Examiner:
         return result
 
     def operator(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
-        forward = self.current.forward
-        return run() if forward is None else forward.operator(op, args, kwargs, run)
+        if (forward := self.current.forward) is not None:
+            return forward.operator(op, args, kwargs, run)
+        result = run()
+        if self.current.token is not None:
+            claim(op, result, self.current.token)
+        return result
 
     def refused(self, error: Exception, tensors: Sequence[Tensor]) -> None:
         forward = self.current.forward
@@ -115,9 +119,7 @@ class Examiner:
                 output = call_alone(wrapper, args, kwargs)
             else:
                 self._checked_sizes.add(sizes)
-                call = WrapperCall(self, wrapper, args, kwargs, spot)
-                self.on_snapshot(call.snapshot)
-                trial = Inquiry(call, site).conclude()
+                trial = Inquiry(WrapperCall(self, wrapper, args, kwargs, spot), site).conclude()
                 self.compared += 1
                 self.on_trial(trial)
                 output = trial.output

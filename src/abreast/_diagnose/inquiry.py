@@ -14,6 +14,7 @@ from torch import Tensor
 from abreast._diagnose import causes, state
 from abreast._diagnose.arguments import Repair, Way, nodes
 from abreast._diagnose.graphs import nodes_behind
+from abreast._diagnose.mixers import How
 from abreast._diagnose.spots import Spot, finding
 from abreast._diagnose.trial import Options, Symptoms, Trial, WrapperCall
 from abreast._diagnose.values import is_close
@@ -113,24 +114,28 @@ class Inquiry:
         return repaired
 
     def _with_state(self, trial: Trial) -> Trial:
-        """A cache is filled again, with the same values. A counter or a carried state is not."""
-        lost, tolerance = self._call.examiner.lost, trial.tolerance
-        assignments = lost.of(self._call.model)
-        kept = self._run_replicas(trial.options._replace(keeps_state=True))
-        if kept.returned is None:
-            return trial
-        names = {id(module): name for name, module in self._call.model.named_modules()}
-        growing = []
-        for each in assignments if trial.replicas else ():
-            without, with_state = (
-                getattr(run.replicas[0].get_submodule(names[id(each.module)]), each.name, None) for run in (trial, kept)
-            )
-            is_assigned = with_state is not each.fresh and not is_close(with_state, each.fresh, 0)
-            if is_assigned and not is_close(without, with_state, tolerance):
-                growing.append(each)
-        if not growing and is_close(trial.returned, kept.returned, tolerance):
+        """On one device, with and without what earlier calls assigned. A cache is filled again, with the same values."""
+        call, lost = self._call, self._call.examiner.lost
+        assignments, outcomes = lost.of(call.model), []
+        for is_stale in (False, True):
+            try:
+                output = trial.run_one_device(is_stale=is_stale).output
+            except Exception:
+                if not is_stale:
+                    raise
+                output = None
+            outcomes.append((output, [each.mapping.get(each.name) for each in assignments]))
+        (fresh_output, fresh_values), (stale_output, stale_values) = outcomes
+        growing = [
+            each
+            for each, fresh, stale in zip(assignments, fresh_values, stale_values, strict=True)
+            if not is_close(fresh, each.fresh, 0) and not is_close(fresh, stale, trial.tolerance)
+        ]
+        if not growing and is_close(stale_output, fresh_output, trial.tolerance):
             return trial
         lost.report(growing or assignments, "So every call starts from the same one.")
+        call.snapshot.restore()
+        call.take_snapshot()
         return self._run_replicas(trial.options)
 
     def _search(self, trial: Trial) -> Trial:
@@ -168,11 +173,15 @@ class Inquiry:
         if trial.returned is None:
             # Row numbers that reach outside a shard would fit again, but the batch would no longer be divided.
             return not (repair.paths == (self._call.arguments.leading,) and isinstance(trial.first_error, IndexError))
+        mixers, arguments = trial.mixers(), self._call.arguments
         if repair.way is Way.ALL_ALONG:
             # A mean over the batch is exact if another axis is cut instead, which is no cure.
-            mixers = trial.mixers()
-            return not mixers or any(each.name in causes.SEQUENCE_CALLS for each in mixers)
-        return repair.paths != (self._call.arguments.leading,) or any(trial.symptoms[:3])
+            return not any(each.is_about_batch for each in mixers)
+        if repair.way is Way.WHOLE and all(arguments.sizes[path] == arguments.rows for path in repair.paths):
+            # Nor is it one to hand over a whole batch, so that a statistic of it comes out right.
+            is_batch = repair.paths == (arguments.leading,) or any(each.how is not How.MIXES for each in mixers)
+            return trial.symptoms.loses_rows or not is_batch
+        return True
 
     def _experiment(self, trial: Trial, repair: Repair) -> Trial:
         after = self._run_replicas(trial.options._replace(repairs=(*trial.options.repairs, repair)))

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast._diagnose.spots import Spot, frames, module_of
 from abreast._diagnose.values import combines_to, cut_axes, is_close, joins_to, row_axis
@@ -26,6 +27,8 @@ _LAYOUT = words("""
     view view_as reshape reshape_as flatten unflatten cat concat concatenate stack vstack chunk split unbind repeat
     tile _pack_padded_sequence
 """)
+_BATCH_CALLS = words("batch_norm roll flip randperm div mul")
+_FROM_DATA = words("tensor as_tensor new_tensor")
 _LOOKUPS = words("""
     __getitem__ __setitem__ index_select gather scatter scatter_ index_add_ index_copy_
 """)
@@ -71,6 +74,11 @@ class Mixer:
     whole: tuple[int, ...]
     shapes: list[tuple[int, ...]]
     combines: bool  # the sum or the mean of the replicas' values is right
+
+    @property
+    def is_about_batch(self) -> bool:
+        """Whether one would do this along a batch, rather than along time."""
+        return self.name in _BATCH_CALLS or (self.how is How.REDUCES and self.name not in _LOOKUPS)
 
 
 class _Uncuttable(Exception):
@@ -123,6 +131,7 @@ class Mixers:
         self._tolerance = tolerance
         self._counts: Counter[Hashable] = Counter()
         self._upstream: weakref.WeakKeyDictionary[Any, frozenset[Mixer]] = weakref.WeakKeyDictionary()
+        self._of_views: Any = WeakIdKeyDictionary()
         self._found = 0
 
     def behind(self, tensors: Sequence[Tensor]) -> list[Mixer]:
@@ -133,7 +142,8 @@ class Mixers:
 
     def _behind(self, tensors: Sequence[Tensor]) -> frozenset[Mixer]:
         storages = [each for each in map(modes.storage_of, tensors) if each is not None]
-        return frozenset().union(*(self._upstream.get(storage, ()) for storage in storages))
+        views = [self._of_views.get(tensor, ()) for tensor in tensors]
+        return frozenset().union(*views, *(self._upstream.get(storage, ()) for storage in storages))
 
     def call(self, key: Hashable, name: str, spot: Spot | None, arguments: Any, run: Callable[..., Any]) -> Any:
         """Make one device's call, `run(*arguments)`, and judge it."""
@@ -142,7 +152,7 @@ class Mixers:
         is_aligned = all(index < len(each) == len(lists[0]) for each in lists)
         records = [each[index] for each in lists] if is_aligned and lists[0][index].results else []
         inputs = tensors_in([*arguments[0], *arguments[1].values()])
-        upstream = self._behind(inputs)
+        upstream = frozenset() if name.endswith("_like") or name.startswith("new_") else self._behind(inputs)
         parts = self._on_shards(name, arguments, records, run) if records else None
         result = run(*arguments)
         results = results_of(name, arguments[0], result)
@@ -160,8 +170,13 @@ class Mixers:
                     )
                     upstream |= {mixer}
                     break
-        if upstream:
-            for storage in filter(lambda each: each is not None, map(modes.storage_of, results)):
+        given = [modes.storage_of(each) for each in inputs] if upstream else []
+        for each in results if upstream else ():
+            storage = modes.storage_of(each)
+            is_view = any(storage is other for other in given) and not any(each is other for other in inputs)
+            if is_view:  # of one row, say, which leaves the others as they were
+                self._of_views[each] = upstream
+            elif storage is not None:
                 self._upstream[storage] = upstream | self._upstream.get(storage, frozenset())
         return result
 
@@ -203,5 +218,5 @@ def _blame(name: str, how: How, result: Tensor, inputs: list[Tensor]) -> Blame:
         return Blame.LAYOUT
     if how is How.PADS or name == "randperm" or (how is How.REDUCES and name not in _LOOKUPS and inputs):
         return Blame.SURE
-    has_indices = name in _LOOKUPS and len(inputs) > 1
+    has_indices = name in _FROM_DATA or (name in _LOOKUPS and len(inputs) > 1)
     return Blame.INDICES if has_indices or not inputs or not result.is_floating_point() else Blame.SURE

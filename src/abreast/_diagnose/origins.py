@@ -61,7 +61,8 @@ class Origins:
 
     def note(self, inputs: Sequence[Tensor], results: Sequence[Tensor], forward: object, card: int) -> None:
         """A result that is where one of its inputs is has that input to thank for it."""
-        given = [modes.storage_of(tensor) for tensor in sorted(inputs, key=lambda tensor: tensor.dim() == 0)]
+        with modes.no_function_modes():  # a lazy weight refuses questions
+            given = [modes.storage_of(tensor) for tensor in sorted(inputs, key=lambda tensor: tensor.dim() == 0)]
         for storage in map(modes.storage_of, results):
             if storage is None or self.of(storage) is not None or any(storage is each for each in given):
                 continue

@@ -50,6 +50,8 @@ class Pass:
         return None if self._forward is None else Spot.of(self._forward)
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], perform: Callable[..., Any]) -> Any:
+        if self.is_in_call:  # from a hook
+            return perform(func, args, kwargs)
         self.calls += 1
         self._name, self._drew = name_of(func), False
         if self._name == "register_hook":
@@ -79,31 +81,43 @@ class Pass:
 
     def operator(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
         facts, trial = facts_of(op), self.trial
-        if facts.is_mutable:
-            for index, argument in enumerate(_torch.schema(op).arguments):
-                if argument.alias_info is not None and argument.alias_info.is_write:
-                    for tensor in tensors_in([args[index] if index < len(args) else kwargs.get(argument.name)]):
-                        if getattr(modes.storage_of(tensor), _BORN, None) is not trial.token:
-                            # Batch norm's running statistics are a part of its own finding.
-                            spot = None if "batch_norm" in self._name else user_spot() or trial.call.spot
-                            trial.call.snapshot.before_write(tensor, spot)
+        for tensor in _written_by(op, args, kwargs) if facts.is_mutable else ():
+            if getattr(modes.storage_of(tensor), _BORN, None) is not trial.token:
+                # Batch norm's running statistics are a part of its own finding.
+                spot = None if "batch_norm" in self._name else user_spot() or trial.call.spot
+                trial.call.snapshot.before_write(tensor, spot)
         if facts.is_random:
             before = trial.draws.count
             result = trial.draws.draw(self.replica, self._name, op, run)
             self._drew |= trial.draws.count > before
         else:
             result = run()
-        if not facts.is_mutable:
-            for tensor in [result] if isinstance(result, Tensor) else tensors_in([result]):
-                if (storage := modes.storage_of(tensor)) is not None:
-                    setattr(storage, _BORN, trial.token)
-                trial.tolerance = max(trial.tolerance, TOLERANCES.get(tensor.dtype.to_real(), 0))
-                if tensor.dtype in (torch.float16, torch.bfloat16) and op is torch.ops.aten._to_copy.default:
-                    trial.halves[self.replica is None].add(tensor.dtype)
+        for tensor in claim(op, result, trial.token):
+            trial.tolerance = max(trial.tolerance, TOLERANCES.get(tensor.dtype.to_real(), 0))
+            if tensor.dtype in (torch.float16, torch.bfloat16) and op is torch.ops.aten._to_copy.default:
+                trial.halves[self.replica is None].add(tensor.dtype)
         return result
+
+
+def _written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    return tensors_in(
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(_torch.schema(op).arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    )
+
+
+def claim(op: Any, result: Any, token: object) -> list[Tensor]:
+    """The tensors that an operator has made, marked as a trial's own, so that writes to them are not undone."""
+    made = [] if facts_of(op).is_mutable else tensors_in([result])
+    for storage in map(modes.storage_of, made):
+        if storage is not None:
+            setattr(storage, _BORN, token)
+    return made
 
 
 class Current(threading.local):
     forward: Pass | None = None
     is_checking = False  # this thread is running the check's own code, or a pass for it
+    token: object = None  # of the trial whose shards and replicas this thread is making
     is_inside = False  # of a wrapper that runs unchecked

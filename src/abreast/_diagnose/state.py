@@ -3,7 +3,7 @@
 import dis
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -57,28 +57,36 @@ class LostState:
     def __init__(self, findings: Findings, origins: Origins, current: "Current", stack: ExitStack) -> None:
         self._findings, self._origins, self._current, self._stack = findings, origins, current, stack
         self._assignments: dict[tuple[int, str], Assignment] = {}
-        self._forgotten: list[Assignment] = []
+        self._reported: set[tuple[int, str]] = set()
         self._is_watching = False
 
     def of(self, model: nn.Module) -> list[Assignment]:
         inside = set(map(id, model.modules())) if self._assignments else ()
         return [each for each in self._assignments.values() if id(each.module) in inside and each.stands]
 
-    def forget(self, model: nn.Module) -> None:
-        """Put the model as DataParallel would have left it."""
-        self._forgotten = self.of(model)
-        for each in self._forgotten:
+    @contextmanager
+    def forgotten(self, model: nn.Module) -> Iterator[None]:
+        """The model as DataParallel would have left it."""
+        assignments = self.of(model)
+        for each in assignments:
             put(each.mapping, each.name, each.stale)
+        try:
+            yield
+        finally:
+            for each in assignments:
+                if each.mapping.get(each.name, ABSENT) is each.stale:
+                    put(each.mapping, each.name, each.fresh)
 
-    def recall(self, model: nn.Module) -> None:
-        for each in self._forgotten:
-            if each.mapping.get(each.name, ABSENT) is each.stale:
-                put(each.mapping, each.name, each.fresh)
+    def drop_reported(self, model: nn.Module) -> None:
+        """From now on one device loses these too, so that they cause no further difference."""
+        for each in self.of(model):
+            if (id(each.module), each.name) in self._reported:
+                put(each.mapping, each.name, each.stale)
 
     def report(self, assignments: list[Assignment], consequence: str) -> None:
         for each in assignments:
             self._findings.add(each.lost(consequence))
-            self._assignments.pop((id(each.module), each.name), None)
+            self._reported.add((id(each.module), each.name))
 
     def note(self, trial: "Trial") -> None:
         mappings: dict[int, tuple[nn.Module, Any]] = {}

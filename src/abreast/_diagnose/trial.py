@@ -40,10 +40,15 @@ class WrapperCall:
         self.model: nn.Module = wrapper.module
         self.spot = spot
         self.arguments = Arguments(self.model, args, kwargs, wrapper.dim)
-        self.snapshot = Snapshot(self.model, self.arguments.named())
+        self.take_snapshot()
         self.seed = next(_seeds)
         self._python_state = random.getstate()
         self._numpy_state: Any = np.random.get_state()
+
+    def take_snapshot(self) -> None:
+        self.examiner.lost.drop_reported(self.model)
+        self.snapshot = Snapshot(self.model, self.arguments.named())
+        self.examiner.on_snapshot(self.snapshot)
 
     def reseed(self) -> bool:
         """Put Python's and NumPy's generators back. Returns whether they had been used."""
@@ -70,7 +75,6 @@ class Options(NamedTuple):
     repairs: tuple[Repair, ...] = ()
     is_traced: bool = False
     has_parameters: bool = False  # replicas list their copies as parameters
-    keeps_state: bool = False  # what earlier calls assigned in `forward` has lasted
     with_gradients: bool = False
 
 
@@ -96,7 +100,6 @@ class Trial:
         self.strays: list[Finding] = []
         self.asked_for_parameters: list[tuple[Spot | None, nn.Module]] = []
         self.passes: list[Pass] = []
-        self.replicas: Sequence[nn.Module] = ()
         self.returned: list[Any] | None = None  # by each replica
         self.rows: list[int] = []
         self.outputs: list[Output] = []
@@ -111,8 +114,6 @@ class Trial:
     def run_replicas(self) -> "Trial":
         call, wrapper = self.call, self.call.wrapper
         call.snapshot.restore()
-        if not self.options.keeps_state:
-            call.examiner.lost.forget(call.model)
         stand_ins = {
             "scatter": self._scatter(wrapper.scatter),
             "parallel_apply": self._apply(wrapper.parallel_apply),
@@ -121,7 +122,11 @@ class Trial:
         own = dict(vars(wrapper))
         vars(wrapper).update(stand_ins)
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with (
+                warnings.catch_warnings(action="ignore"),
+                patched(call.examiner.current, token=self.token),
+                call.examiner.lost.forgotten(call.model),
+            ):
                 self.gathered = STOCK_FORWARD(wrapper, *call.arguments.both[0], **call.arguments.both[1])
         except Exception as error:
             self.error = error
@@ -130,8 +135,6 @@ class Trial:
             vars(wrapper).update(own)
         if self.options.with_gradients and self.error is None:
             self._differentiate(self.gathered)
-        if not self.options.keeps_state:
-            call.examiner.lost.recall(call.model)
         self.effects_of_replicas = call.snapshot.effects()
         return self
 
@@ -151,7 +154,6 @@ class Trial:
 
     def _apply(self, stock: Callable[..., Any]) -> Callable[..., Any]:
         def apply(replicas: Sequence[nn.Module], inputs: Any, kwargs: Any) -> Any:
-            self.replicas = replicas
             self.passes = [Pass(self, index, card) for index, card in enumerate(self.call.wrapper.device_ids)]
             del self.passes[len(replicas) :]
             with self._in_turns():
@@ -195,14 +197,16 @@ class Trial:
 
     # On one device
 
-    def run_one_device(self) -> "Trial":
+    def run_one_device(self, *, is_stale: bool = False) -> "Trial":
         """An error here is the program's own, and ends it."""
         call = self.call
         call.snapshot.restore()
         self.alone = Pass(self, None, call.wrapper.device_ids[0])
         if self.is_traced and self.passes:
             self.alone.mixers = Mixers([each.records for each in self.passes], self.tolerance)
-        self.output = self._watched(call.on_one_device, self.alone)()
+        self.draws.rewind()
+        with call.examiner.lost.forgotten(call.model) if is_stale else contextlib.nullcontext():
+            self.output = self._watched(call.on_one_device, self.alone)()
         if self.options.with_gradients and self.error is None:
             self._differentiate(self.output)
         self.effects_alone = call.snapshot.effects()

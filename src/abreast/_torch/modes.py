@@ -79,6 +79,12 @@ def around_backward(context: Callable[[], Any]) -> Any:
     return patched(torch.autograd, _engine_run_backward=run)
 
 
+def around_saving(wrap: Callable[[Any], Any]) -> Any:
+    """Pass saved-tensor hooks, such as those of checkpointing, through `wrap`."""
+    stock = _C._autograd._push_saved_tensors_default_hooks
+    return patched(_C._autograd, _push_saved_tensors_default_hooks=lambda *hooks: stock(*map(wrap, hooks)))
+
+
 def storage_of(tensor: Tensor) -> Any:
     """The one object that all views of a tensor share, and that lives as long as their memory. None if it has none."""
     with no_function_modes():

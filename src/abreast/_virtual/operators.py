@@ -69,7 +69,7 @@ class Operators(modes.OperatorMode):
                     return facts.composite(*args, **kwargs)
             if facts.is_lift and (call := machine.thread.call) is not None and call.target is None:
                 self._place([modes.storage_of(args[0])], None)
-            if facts.is_view:
+            if facts.is_view and not facts.is_lift:
                 return facts.run(*args, **kwargs)
             if machine.observer is not None:
                 return machine.observer.operator(op, args, kwargs, lambda: self._run(facts, args, kwargs))
@@ -90,6 +90,8 @@ class Operators(modes.OperatorMode):
 
     def _run(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
         machine, call = self._machine, self._machine.thread.call
+        if facts.is_lift:
+            return facts.run(*args)
         if facts.is_foreach:
             return self._run_each(facts, args, kwargs)
         storages = list(map(modes.storage_of, tensors_in((*args, *kwargs.values()) if kwargs else args)))

@@ -91,6 +91,7 @@ def running(machine: Machine) -> Iterator[Machine]:
         stack.enter_context(placed_storages(machine))
         stack.enter_context(modes.autocast_kernels(autocast.kernels(machine)))
         stack.enter_context(modes.around_backward(simulation.in_callback))
+        stack.enter_context(modes.around_saving(seeing_cards))
         stack.enter_context(simulation.on_new_threads())
         stack.enter_context(simulation.on_this_thread())
         stack.enter_context(patched(machine, is_on=True))
@@ -98,7 +99,7 @@ def running(machine: Machine) -> Iterator[Machine]:
 
 
 def seeing_cards(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """A Python kernel, made to see virtual cards if they are on. It runs inside a call, where it would not."""
+    """A kernel or a hook, made to see virtual cards if they are on. It runs inside a call, where it would not."""
     if (simulation := _Simulation.current) is None:
         return kernel
 
