@@ -158,8 +158,9 @@ class Examiner:
             return iter(copies)
         if copies and not any(each.error for each in forward.trial.passes):
             stack = list(frames())
+            asker = next(each for each in stack if each.f_code is not nn.Module.parameters.__code__)
             spot = next((Spot.of(each) for each in stack[: len(stack) - forward.depth] if in_users_code(each)), None)
-            forward.trial.asked_for_parameters.append((spot, module))
+            forward.trial.asked_for_parameters.append((spot, module, Spot.of(asker)))
         return stock(module, *args, **kwargs)
 
     def _call_module(self, stock: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -97,14 +97,14 @@ class Inquiry:
         effect = (
             f"This raises {trial.crash}" if has_crashed else "There is no error, but the result is not one device's."
         )
-        for spot, module in trial.asked_for_parameters[-1:] if has_crashed else trial.asked_for_parameters:
+        for spot, module, asker in trial.asked_for_parameters[-1:] if has_crashed else trial.asked_for_parameters:
             self._findings.add(
                 finding(
                     Kind.EMPTY_PARAMETERS,
                     spot or origins.made(self._call.model) or self._call.spot,
                     "parameters",
                     f"`parameters()` is empty in a replica of {type(module).__name__}",
-                    f"A replica holds its weights as plain tensors. {effect}",
+                    f"A replica holds its weights as plain tensors, and {asker} asks for them. {effect}",
                     "name a weight, as in `self.layer.weight`, or take the dtype and device from an input."
                     if spot
                     else "a library asks for them, so use `abreast run`, or a release of it that does not.",

@@ -98,7 +98,7 @@ class Trial:
         self.tolerance = TOLERANCES[torch.float64]
         self.halves: tuple[set[torch.dtype], set[torch.dtype]] = set(), set()  # cast to in replicas, on one device
         self.strays: list[Finding] = []
-        self.asked_for_parameters: list[tuple[Spot | None, nn.Module]] = []
+        self.asked_for_parameters: list[tuple[Spot | None, nn.Module, Spot]] = []  # user's line, whose, where
         self.passes: list[Pass] = []
         self.returned: list[Any] | None = None  # by each replica
         self.rows: list[int] = []

@@ -24,6 +24,7 @@ class Facts(NamedTuple):
     is_random: bool
     is_view: bool
     is_lift: bool  # announces a tensor that was made from Python data
+    gives_indices: bool  # of a sparse tensor, whose place is kept with its values
     is_mutable: bool
     is_foreach: bool  # many operators in one: each item of its lists goes with the same item of the others
     names_device: bool
@@ -41,6 +42,7 @@ def facts_of(op: Any) -> Facts:
         is_random=torch.Tag.nondeterministic_seeded in op.tags or "generator" in names,
         is_view=op.is_view,
         is_lift=op is torch.ops.aten.lift_fresh.default,
+        gives_indices=schema.name.endswith("indices"),
         is_mutable=schema.is_mutable,
         is_foreach=schema.name.startswith("aten::_foreach_"),
         names_device="device" in names,
@@ -70,7 +72,10 @@ class Operators(modes.OperatorMode):
             if facts.is_lift and (call := machine.thread.call) is not None and call.target is None:
                 self._place([modes.storage_of(args[0])], None)
             if facts.is_view and not facts.is_lift:
-                return facts.run(*args, **kwargs)
+                view = facts.run(*args, **kwargs)
+                if facts.gives_indices:
+                    machine.put(modes.storage_of(view), machine.place_of(args[0]))
+                return view
             if machine.observer is not None:
                 return machine.observer.operator(op, args, kwargs, lambda: self._run(facts, args, kwargs))
             return self._run(facts, args, kwargs)
