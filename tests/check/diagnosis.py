@@ -23,7 +23,7 @@ def diagnose(source, folder, cards=2):
         examiner = Examiner(machine)
         with examiner.watching():
             exec(compile(script.read_text(), str(script), "exec"), {"__name__": "train"})
-        examiner.wrappers.finish()
+        examiner.finish()
     return list(examiner.findings)
 
 

@@ -353,6 +353,60 @@ nn.parallel.data_parallel(net, x)
     "lazy layer": """
 wrap(nn.LazyLinear(2))(x)  # replica_crash
 """,
+    "last batch that is still far off": """
+class M(Net):
+    def forward(self, x, gain):
+        return self.layer(x) * gain
+wrap(M())(next(iter(torch.utils.data.DataLoader(torch.ones(41, 4), 4))), gain=2)  # short_batch
+""",
+    "checkpoint filtered by the model's keys": """
+own = wrap(Net()).state_dict()
+own.update({key: value for key, value in Net().state_dict().items() if key in own})  # checkpoint_prefix
+""",
+    "unused weight that decays": """
+net = Net()
+net.spare = nn.Linear(4, 4)  # zero_gradient
+model = wrap(net)
+model(x).sum().backward()
+torch.optim.AdamW(model.parameters()).step()
+""",
+    "weight given new data": """
+class M(Net):
+    def forward(self, x):
+        self.layer.weight.data = self.layer.weight.data * 0.9  # lost_state
+        return self.layer(x)
+model = wrap(M())
+model(x), model(x)
+""",
+    "gradient kept for a returned activation": """
+class M(Net):
+    def forward(self, x):
+        hidden = self.layer(x)
+        return hidden.tanh(), hidden
+wrap(M())(x)[1].retain_grad()  # gradient_between_outputs
+""",
+    "accuracy in a format string": """
+class M(Net):
+    def forward(self, x):
+        return (self.layer(x) > 0).float().mean()
+f"{wrap(M())(x):.2f}"  # loss_per_replica
+""",
+    "length of the wrapper": """
+model = wrap(nn.Sequential(Net()))
+assert model and len(model) == 1  # hidden_attribute
+""",
+    "graph whose nodes are the batch": """
+class M(Net):
+    def forward(self, nodes, adjacency):
+        return adjacency @ self.layer(nodes)
+wrap(M())(x, torch.rand(7, 7).cuda())  # shared_argument
+""",
+    "packed sequence as input": """
+class M(nn.GRU):
+    def forward(self, packed):
+        return super().forward(packed)[1][0]
+wrap(M(1, 3))(nn.utils.rnn.pack_padded_sequence(x[..., None], [4] * 7, batch_first=True))  # replica_crash
+""",
     "many at once": """
 class M(Net):
     def __init__(self):

@@ -94,11 +94,42 @@ train(model, lambda step: model(x).square().sum())
 model = wrap(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4).eval()))
 train(model, lambda step: model(x).sum())
 """,
-    "weight that is never used": """
+    "output that the loss never uses": """
+class M(nn.ModuleList):
+    def forward(self, x):
+        return [head(x) for head in self]
+model = wrap(M([Net(), Net()]))
+train(model, lambda step: model(x)[0].sum())
+""",
+    "unused weight that the optimizer leaves alone": """
 net = Net()
 net.spare = nn.Linear(4, 4)
 model = wrap(net)
-train(model, lambda step: model(x).sum())
+model(x).sum().backward()
+torch.optim.Adam(model.parameters()).step()
+""",
+    "subclass that passes attributes on": """
+class Passing(nn.DataParallel):
+    def __getattr__(self, name):
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(self.module, name)
+model = Passing(Net().cuda())
+train(model, lambda step: model(x).sum() + model.layer.bias.sum())
+""",
+    "keys tried with and without the prefix": """
+import io
+own, file = wrap(Net()).state_dict(), io.BytesIO()
+assert all(key in own or f"module.{key}" in own for key in Net().state_dict())
+torch.save(own, file)
+assert torch.load(io.BytesIO(file.getvalue()), weights_only=True).keys() == own.keys()
+""",
+    "keywords, and a loader that drops its last batch": """
+class M(Net):
+    def forward(self, x, gain):
+        return self.layer(x) * gain
+wrap(M())(next(iter(torch.utils.data.DataLoader(torch.ones(41, 4), 4, drop_last=True))), gain=2)
 """,
     "time first, and the wrapper knows": """
 model = nn.DataParallel(nn.LSTM(4, 4, 2, dropout=0.5).cuda(), dim=1)

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel.scatter_gather import scatter
+from torch.nn.utils.rnn import PackedSequence
 
 from abreast._diagnose.reach import has_attributes, reachable
 
@@ -128,8 +130,9 @@ class Arguments:
 
     def last_resorts(self) -> Iterator[Repair]:
         """These doubt that the first tensor is the batch."""
-        if self.leading is not None and self.tensors[self.leading].dim() > 1:
-            yield Repair(Way.ALL_ALONG, (self.leading,), axis=int(self.dim == 0))
+        other = int(self.dim == 0)
+        if self.leading is not None and math.prod(self.tensors[self.leading].shape[other : other + 1]) > 1:
+            yield Repair(Way.ALL_ALONG, (self.leading,), axis=other)
         if self.leading is not None and len(self.sizes) > 1:
             yield Repair(Way.WHOLE, (self.leading,))
 
@@ -180,8 +183,20 @@ class Arguments:
         """Scatter keeps as many shards as the argument that gives fewest."""
         handed = list(itertools.chain.from_iterable(each.paths for each in repairs))
         sizes = [size for path, size in self.sizes.items() if not any(path[: len(each)] == each for each in handed)]
-        return any(size and -(-size // -(-size // cards)) > replicas for size in sizes)
+        return any(size and shards(size, cards) > replicas for size in sizes)
+
+
+def shards(rows: int, cards: int) -> int:
+    """How many pieces `torch.chunk` makes."""
+    return math.ceil(rows / math.ceil(rows / cards))
 
 
 def on_card(value: Any, card: int) -> Any:
-    return mapped(value, lambda _, each: each.to(torch.device("cuda", card)) if isinstance(each, Tensor) else each)
+    device = torch.device("cuda", card)
+
+    def move(path: Path, each: Any) -> Any:
+        if isinstance(each, PackedSequence):  # which keeps its batch sizes on the CPU
+            return copy.copy(each.to(device))
+        return each.to(device) if isinstance(each, Tensor) else each
+
+    return mapped(value, move)

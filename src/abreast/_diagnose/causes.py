@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from abreast._diagnose.arguments import Repair, Way
+from abreast._diagnose.arguments import Repair, Way, shards
 from abreast._diagnose.mixers import How, Mixer
 from abreast._diagnose.outputs import Output, Verdict
 from abreast._diagnose.spots import Spot, finding, in_users_code, module_of
@@ -69,13 +69,13 @@ def of_scalar(repair: Repair, call: WrapperCall) -> Finding:
     return finding(Kind.SCALAR_ARGUMENT, call.spot, name, f"`{name}` has no axis {dim} to cut", why, fix)
 
 
-def of_short_batch(trial: Trial) -> Finding:
+def of_short_batch(trial: Trial, rows: int) -> Finding:
     cards = len(trial.call.wrapper.device_ids)
     return finding(
         Kind.SHORT_BATCH,
         trial.call.spot,
         None,
-        f"a batch of {trial.call.arguments.rows} fills {len(trial.passes)} of {cards} replicas, and keywords go to all",
+        f"a last batch of {rows} fills {shards(rows, cards)} of {cards} replicas, and the keywords go to all",
         "The others are called with keywords and no input, and raise TypeError.",
         "pass the options by position or the inputs by keyword, or give the loader `drop_last=True`.",
     )

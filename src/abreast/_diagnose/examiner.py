@@ -3,18 +3,20 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast import _torch
 from abreast._diagnose.arguments import mapped, nodes
+from abreast._diagnose.checkpoints import Checkpoints
 from abreast._diagnose.gradients import IdleWeights, JoinedOutputs
+from abreast._diagnose.identity import ByIdentity
 from abreast._diagnose.inquiry import Inquiry, Site
+from abreast._diagnose.loaders import Loaders
 from abreast._diagnose.origins import Origins
 from abreast._diagnose.passes import Current, claim, name_of
 from abreast._diagnose.snapshot import Snapshot
@@ -25,11 +27,11 @@ from abreast._diagnose.trial import STOCK_FORWARD, Trial, WrapperCall, call_alon
 from abreast._diagnose.twins import Twins
 from abreast._diagnose.wrapper import Wrappers
 from abreast._patching import patched
-from abreast._report.findings import Kind
+from abreast._report.findings import Finding, Kind
 from abreast._torch import cuda_runtime
 from abreast._virtual.machine import CPU, Machine, tensors_in
 
-_CALLS_PER_SITE = 6  # after which only new shapes are checked
+_CALLS_PER_SITE = 4  # in one step, after which only new shapes are checked
 
 
 class Examiner:
@@ -39,9 +41,11 @@ class Examiner:
         self.origins = Origins(machine)
         self.current = Current()
         self.wrappers = Wrappers(self.findings, self.origins)
+        self.loaders = Loaders()
+        self._checkpoints = Checkpoints(self.findings)
         self._stack = ExitStack()
         self.lost = LostState(self.findings, self.origins, self.current, self._stack)
-        self.if_read: Any = WeakIdKeyDictionary()  # a finding for each tensor that must not be read again
+        self.if_read = ByIdentity[Finding]()  # a finding for each tensor that must not be read again
         self.on_snapshot: Callable[[Snapshot], object] = lambda snapshot: None  # of the state before a call
         self.compared = 0  # calls of a wrapper
         self._twins = Twins(self.findings)
@@ -65,8 +69,10 @@ class Examiner:
             return result
         if func is torch.autograd.grad:
             self._joined.differentiating(*args[:2])
+        elif func is Tensor.retain_grad:
+            self._joined.keeping_gradient(args[0])
         if self.if_read:
-            self.findings.add(*(self.if_read.pop(each) for each in inputs if each in self.if_read))
+            self.findings.add(*(self.if_read[each] for each in inputs if each in self.if_read))
         if self._twins.are_among(inputs):
             result = self._twins.call(name_of(func), args, kwargs, lambda *both: perform(func, *both))
         else:
@@ -109,8 +115,6 @@ class Examiner:
         if len(wrapper.device_ids) == 1 or self._is_opaque(wrapper, spot):
             with patched(self.current, is_inside=True):
                 return STOCK_FORWARD(wrapper, *args, **kwargs)
-        if torch.is_grad_enabled():
-            self._idle.note(wrapper.module, spot)
         site = self._sites[id(wrapper.module), spot, wrapper.training]
         sizes = id(site), tuple(each.shape[:1] for _, each in nodes((args, kwargs)) if isinstance(each, Tensor))
         site.calls += 1
@@ -119,14 +123,17 @@ class Examiner:
                 output = call_alone(wrapper, args, kwargs)
             else:
                 self._checked_sizes.add(sizes)
-                trial = Inquiry(WrapperCall(self, wrapper, args, kwargs, spot), site).conclude()
+                with closing(Inquiry(WrapperCall(self, wrapper, args, kwargs, spot), site)) as inquiry:
+                    trial = inquiry.conclude()
+                    self.on_trial(trial)
+                    output = trial.output
                 self.compared += 1
-                self.on_trial(trial)
-                output = trial.output
             if wrapper.output_device != wrapper.device_ids[0]:
                 card = wrapper.output_device
                 output = mapped(output, lambda _, each: each.to(card) if isinstance(each, Tensor) else each)
-            self._joined.note([each for _, each in nodes(output) if isinstance(each, Tensor)])
+            self._joined.note(outputs := [each for _, each in nodes(output) if isinstance(each, Tensor)])
+            if torch.is_grad_enabled():
+                self._idle.note(wrapper.module, spot, outputs)
         return output
 
     def _is_opaque(self, wrapper: Any, spot: Spot) -> bool:
@@ -171,6 +178,13 @@ class Examiner:
 
     def _before_step(self, optimizer: torch.optim.Optimizer, *arguments: object) -> None:
         self._idle.before_step(optimizer)
+        for site in self._sites.values():
+            site.calls = 0
+
+    def finish(self) -> None:
+        """Add the findings that only the end of the program decides."""
+        self.wrappers.finish()
+        self._checkpoints.finish()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -202,6 +216,8 @@ class Examiner:
             stack.enter_context(patched(self.machine, observer=self))
             stack.enter_context(self.origins.recording())
             stack.enter_context(self.wrappers.watching())
+            stack.enter_context(self.loaders.watching())
+            stack.enter_context(self._checkpoints.watching())
             stack.enter_context(patched(nn.DataParallel, forward=forward))
             stack.enter_context(patched(nn.parallel, data_parallel=data_parallel))
             stack.enter_context(

@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
+from abreast import _torch
 from abreast._diagnose.graphs import nodes_behind
+from abreast._diagnose.identity import ByIdentity
 from abreast._diagnose.origins import Origins
 from abreast._diagnose.spots import Findings, Spot, finding, some_spot
 from abreast._report.findings import Finding, Kind
@@ -19,7 +20,7 @@ class JoinedOutputs:
 
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
-        self._siblings: Any = WeakIdKeyDictionary()
+        self._siblings = ByIdentity[set[Any]]()
 
     def note(self, outputs: Sequence[Tensor]) -> None:
         for output in outputs:
@@ -28,15 +29,18 @@ class JoinedOutputs:
 
     def differentiating(self, outputs: Any, inputs: Any) -> None:
         for wanted in tensors_in([inputs]):
-            siblings = self._siblings.get(wanted, set()).intersection(nodes_behind(tensors_in([outputs])))
-            if any(wanted.grad_fn in nodes_behind([], start=[each]) for each in siblings):
-                message = "this differentiates one output of the wrapper by another"
-                why = (
-                    "Each output is joined into a new tensor, so the path between them is gone, and autograd does "
-                    "not find it."
-                )
-                fix = "take this gradient inside forward, and return it. `abreast run` needs no change here."
-                self._findings.add(finding(Kind.GRADIENT_BETWEEN_OUTPUTS, some_spot(), None, message, why, fix))
+            if wanted in self._siblings:
+                self._check(wanted, self._siblings[wanted].intersection(nodes_behind(tensors_in([outputs]))))
+
+    def keeping_gradient(self, wanted: Tensor) -> None:
+        self._check(wanted, self._siblings.get(wanted, set()))
+
+    def _check(self, wanted: Tensor, siblings: set[Any]) -> None:
+        if siblings and wanted.grad_fn in nodes_behind([], start=siblings):
+            message = "this wants the gradient that flows from one output of the wrapper to another"
+            why = "Each output is joined into a new tensor, so the path between them is gone."
+            fix = "take this gradient inside forward, and return it. `abreast run` needs no change here."
+            self._findings.add(finding(Kind.GRADIENT_BETWEEN_OUTPUTS, some_spot(), None, message, why, fix))
 
 
 class IdleWeights:
@@ -45,11 +49,15 @@ class IdleWeights:
     def __init__(self, findings: Findings, origins: Origins) -> None:
         self._findings, self._origins = findings, origins
         self._replicated: dict[int, tuple[nn.Module, Spot]] = {}
-        self._used: Any = WeakIdKeyDictionary()
-        self._moved: Any = WeakIdKeyDictionary()
+        self._used = ByIdentity[bool]()  # the loss has depended on it
+        self._computed = ByIdentity[bool]()  # an output has
+        self._moved = ByIdentity[Finding]()
 
-    def note(self, model: nn.Module, spot: Spot) -> None:
+    def note(self, model: nn.Module, spot: Spot, outputs: Sequence[Tensor]) -> None:
         self._replicated[id(model)] = model, spot
+        for node in nodes_behind(outputs):
+            if isinstance(node, _torch.AccumulateGrad):
+                self._computed[node.variable] = True
 
     def before_step(self, optimizer: Optimizer) -> None:
         decays = {id(each): group.get("weight_decay") for group in optimizer.param_groups for each in group["params"]}
@@ -65,9 +73,14 @@ class IdleWeights:
                     self._used[weight] = True
                 elif decays[id(weight)] or any(each is not None for each in optimizer.state.get(weight, {}).values()):
                     self._moved[weight] = self._finding(model, name, spot)
-                # Nothing depends on a weight that is never used, however it moves.
-                if weight in self._used and weight in self._moved:
+                if weight not in self._moved:
+                    continue
+                if weight in self._used or weight not in self._computed:
                     self._findings.add(self._moved[weight])
+                else:  # such as a pooler, on whose decay nothing in training depends
+                    self._findings.note(
+                        f"{spot}: the loss ignores an output. Under DataParallel, the weights that only it uses decay."
+                    )
 
     def _finding(self, model: nn.Module, name: str, call: Spot) -> Finding:
         owner = name.rpartition(".")[0]

@@ -15,6 +15,7 @@ from abreast._diagnose import causes, state
 from abreast._diagnose.arguments import Repair, Way, nodes
 from abreast._diagnose.graphs import nodes_behind
 from abreast._diagnose.mixers import How
+from abreast._diagnose.outputs import Verdict
 from abreast._diagnose.spots import Spot, finding
 from abreast._diagnose.trial import Options, Symptoms, Trial, WrapperCall
 from abreast._diagnose.values import is_close
@@ -41,6 +42,12 @@ class Inquiry:
         self._call, self._site = call, site
         self._findings = call.examiner.findings
         self._latest: Trial | None = None
+        self._trials: list[Trial] = []
+
+    def close(self) -> None:
+        """Trials refer to themselves, and hold the activations of whole passes."""
+        while self._trials:
+            vars(self._trials.pop()).clear()
 
     def conclude(self) -> Trial:
         """Returns a trial whose pass on one device was the last thing to run, so the program can go on from it."""
@@ -58,7 +65,9 @@ class Inquiry:
         self._run_one_device(trial)
         if any(trial.symptoms) or any(each.is_one_per_replica for each in trial.outputs):
             site.options = site.options._replace(is_traced=True)
-            trial = trial if trial.is_traced else self._run(site.options)
+            if not trial.is_traced:
+                self.close()
+                trial = self._run(site.options)
             trial = self._search(trial)
         elif not site.has_checked_gradients:
             self._check_gradients(trial)
@@ -75,6 +84,7 @@ class Inquiry:
 
     def _run_replicas(self, options: Options) -> Trial:
         trial = self._latest = Trial(self._call, options)
+        self._trials.append(trial)
         trial.run_replicas()
         if isinstance(trial.first_error, CannotSimulate):
             raise trial.first_error
@@ -217,12 +227,13 @@ class Inquiry:
     def _report(self, trial: Trial) -> None:
         examiner = self._call.examiner
         self._findings.add(*trial.strays)
-        if trial.is_starved:
-            self._findings.add(causes.of_short_batch(trial))
+        arguments, cards = self._call.arguments, len(self._call.wrapper.device_ids)
+        if rows := arguments.rows if trial.is_starved else examiner.loaders.starving_batch(arguments, cards):
+            self._findings.add(causes.of_short_batch(trial, rows))
         if trial.returned is None:
             self._findings.add(causes.of_crash(trial))
             return
-        shared = list(state.of_shared_objects(trial))
+        shared = [*state.of_shared_objects(trial), *state.of_rebound_tensors(trial)]
         self._findings.add(*shared)
         for argument, found in (*state.of_written_tensors(trial), *state.of_filled_arguments(trial)):
             if argument is None:
@@ -245,6 +256,11 @@ def _helps(repair: Repair, before: Trial, after: Trial) -> bool:
     was, now = before.symptoms, after.symptoms
     if after.returned is None or (now.repeated > was.repeated and not was.crashes):
         return False
+    rows = before.call.arguments.rows
+    if len(after.passes) == 1 < len(before.passes):
+        return False  # it divides nothing
+    if any(each.verdict is Verdict.COMBINES and rows in each.whole.shape[:1] for each in after.outputs):
+        return False  # it divides a product along its inner axis
     if repair.paths == (before.call.arguments.leading,) and any(now[:4]) and after.mixers() == []:
         return False
     if now != was:

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
+from abreast._diagnose.identity import ByIdentity
 from abreast._diagnose.spots import Spot, frames, module_of
 from abreast._diagnose.values import combines_to, cut_axes, is_close, joins_to, row_axis
 from abreast._torch import modes
@@ -131,7 +131,7 @@ class Mixers:
         self._tolerance = tolerance
         self._counts: Counter[Hashable] = Counter()
         self._upstream: weakref.WeakKeyDictionary[Any, frozenset[Mixer]] = weakref.WeakKeyDictionary()
-        self._of_views: Any = WeakIdKeyDictionary()
+        self._of_views = ByIdentity[frozenset[Mixer]]()
         self._found = 0
 
     def behind(self, tensors: Sequence[Tensor]) -> list[Mixer]:
@@ -142,7 +142,7 @@ class Mixers:
 
     def _behind(self, tensors: Sequence[Tensor]) -> frozenset[Mixer]:
         storages = [each for each in map(modes.storage_of, tensors) if each is not None]
-        views = [self._of_views.get(tensor, ()) for tensor in tensors]
+        views = [self._of_views.get(tensor, frozenset()) for tensor in tensors]
         return frozenset().union(*views, *(self._upstream.get(storage, ()) for storage in storages))
 
     def call(self, key: Hashable, name: str, spot: Spot | None, arguments: Any, run: Callable[..., Any]) -> Any:

@@ -8,8 +8,8 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
+from abreast._diagnose.identity import ByIdentity
 from abreast._diagnose.spots import Spot, frames, in_users_code, user_spot
 from abreast._frames import is_users
 from abreast._patching import patched
@@ -52,7 +52,7 @@ class Origins:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         self._key = f"{machine.key}_origin"
-        self._of_modules: Any = WeakIdKeyDictionary()  # by attribute; None stands for the module itself
+        self._of_modules = ByIdentity[dict[str | None, Spot]]()  # by attribute; None stands for the module itself
         self._of_classes: dict[tuple[type, str | None], Spot] = {}  # for copies, which no constructor makes
         self._of_hooks: dict[int, Spot] = {}
 

@@ -54,6 +54,8 @@ class Pass:
             return perform(func, args, kwargs)
         self.calls += 1
         self._name, self._drew = name_of(func), False
+        if self._name == "__set__" and func.__self__.__name__ == "data" and id(args[0]) in self.trial.call.weights:
+            self.trial.call.snapshot.before_rebinding(args[0], user_spot() or self.trial.call.spot)
         if self._name == "register_hook":
             self.hooks_tensors = user_spot()
         if self.replica is None and self._forward is None:

@@ -1,6 +1,7 @@
 """When a script has run enough."""
 
 import functools
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -24,10 +25,12 @@ class Progress:
     """Calls `stop` when the script is about to begin more work than a check needs. A short script reaches its end."""
 
     def __init__(self, stop: Callable[[], None], is_own_work: Callable[[], bool] = lambda: False) -> None:
-        self._stop, self._is_own_work = stop, is_own_work
+        self._on_stop, self._is_own_work = stop, is_own_work
+        self._process = os.getpid()
+        self.is_cut_short = False
         self._steps: Counter[int] = Counter()  # of each optimizer
         self.backward_passes = 0
-        self.calls = 0  # of modules, from outside any other
+        self.calls = 0  # of modules with weights, from outside any other
         self._depth = 0
         self._at_last_step = 0, time.monotonic()
 
@@ -42,12 +45,18 @@ class Progress:
         )
         return f"{count} {unit}{('es' if unit.endswith('s') else 's') * (count != 1)}"
 
-    def _before_backward(self) -> None:
+    def _stop(self) -> None:
+        self.is_cut_short = True
+        self._on_stop()
+
+    def _before_backward(self, *tensors: object) -> None:
         if self.steps >= STEPS or self.backward_passes >= _MOST_BACKWARD_PASSES:
             self._stop()
         self.backward_passes += 1
 
-    def _before_call(self) -> None:
+    def _before_call(self, module: nn.Module) -> None:
+        if next(module.parameters(), None) is None:  # a transform, which runs once for each example
+            return
         calls, since = self._at_last_step
         if not self.calls:
             self._at_last_step = 0, time.monotonic()  # loading the data does not count
@@ -65,13 +74,13 @@ class Progress:
 
     @contextmanager
     def counting(self) -> Iterator[None]:
-        def counted(stock: Callable[..., Any], before: Callable[[], None]) -> Callable[..., Any]:
+        def counted(stock: Callable[..., Any], before: Callable[..., None]) -> Callable[..., Any]:
             @functools.wraps(stock)
             def run(*args: Any, **kwargs: Any) -> Any:
-                if self._is_own_work():
+                if self._is_own_work() or os.getpid() != self._process:
                     return stock(*args, **kwargs)
                 if not self._depth:
-                    before()
+                    before(*args[:1])
                 self._depth += 1
                 try:
                     return stock(*args, **kwargs)

@@ -33,7 +33,7 @@ def examine(program: Program, cards: int, finish: Finish) -> NoReturn:
     examiner = Examiner(machine)
 
     def conclude(failure: str | None = None) -> NoReturn:
-        examiner.wrappers.finish()
+        examiner.finish()
         findings, has_wrapper = tuple(examiner.findings), examiner.wrappers.count > 0
         if machine.unsimulated:
             failure = failure or f"{machine.unsimulated[0]} The script went on without it, as it would not on a card."
@@ -46,6 +46,8 @@ def examine(program: Program, cards: int, finish: Finish) -> NoReturn:
             examiner.findings.note("No call of a wrapper was divided among several cards and compared with one device.")
         if not any(memory.peak for memory in machine.memory[:cards]) and not failure:
             examiner.findings.note("The script put no tensor on a GPU.")
+        if progress.is_cut_short and not progress.backward_passes:
+            examiner.findings.note("The script was stopped before any backward pass, so its training was not checked.")
         under = " under nn.DataParallel" if has_wrapper else ", with no nn.DataParallel,"
         checked = f"{progress}{under} on {cards} virtual GPU{'s' * (cards > 1)}"
         finish((Report(findings, checked, tuple(examiner.findings.notes), failure), has_wrapper))

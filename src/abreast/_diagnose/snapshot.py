@@ -77,6 +77,7 @@ class Written(NamedTuple):
 class Effects(NamedTuple):
     containers: dict[int, Contents]  # the new contents, by their index in `Snapshot.held`
     tensors: dict[int, Tensor]  # the new values, by their key in `Snapshot.written`
+    rebound: dict[int, Tensor]  # the same for `Snapshot.rebound`
 
 
 def _model_roots(model: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -104,6 +105,7 @@ class Snapshot:
         given = [each for each in reachable(arguments, has_attributes) if id(each.end) not in known]
         self.held = [Held(route, contents) for route in own + given if (contents := _read(route.end)) is not None]
         self.written: dict[int, Written] = {}
+        self.rebound: dict[int, Written] = {}  # by `tensor.data = ...`, where `before` is the data
         for buffer in model.buffers():  # batch norm does not say that it writes
             self.before_write(buffer, None)
 
@@ -115,11 +117,15 @@ class Snapshot:
         elif storage is not None and tensor.layout is torch.strided:
             self.written[id(storage)] = Written(tensor, storage.clone(), spot)
 
+    def before_rebinding(self, tensor: Tensor, spot: Spot) -> None:
+        self.rebound.setdefault(id(tensor), Written(tensor, tensor.data, spot))
+
     def effects(self) -> Effects:
         contents = ((index, _read(held.route.end) or {}) for index, held in enumerate(self.held))
         return Effects(
             {index: now for index, now in contents if changed_keys(self.held[index].before, now)},
             {key: elements(each.tensor, modes.storage_of(each.tensor).clone()) for key, each in self.written.items()},
+            {key: each.tensor.detach().clone() for key, each in self.rebound.items()},
         )
 
     def restore(self) -> None:
@@ -127,6 +133,8 @@ class Snapshot:
             if changed_keys(now := _read(held.route.end) or {}, held.before):
                 _write(held.route.end, now, held.before)
         with modes.no_dispatch_modes():
+            for each in self.rebound.values():
+                each.tensor.data = each.before
             for each in self.written.values():
                 if (storage := modes.storage_of(each.tensor)).nbytes() == each.before.nbytes():
                     storage.copy_(each.before)  # not through the tensor, whose version autograd checks

@@ -1,5 +1,7 @@
 """Places in the user's source, and the findings that point at them."""
 
+import ast
+import functools
 import itertools
 import linecache
 import sys
@@ -96,3 +98,21 @@ class Findings:
 
     def __iter__(self) -> Iterator[Finding]:
         return iter(self._found.values())
+
+
+def expects(frame: FrameType, error: str) -> bool:
+    """Whether the running line is in a `try` that is meant for this error, and not for anything that may go wrong."""
+    try:
+        tree = _parsed("".join(linecache.getlines(frame.f_code.co_filename)))
+    except (SyntaxError, ValueError):
+        return False
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Try) and node.body[0].lineno <= frame.f_lineno <= (node.body[-1].end_lineno or 0):
+            is_short = len(node.body) <= 2 and not any(hasattr(each, "body") for each in node.body)
+            caught = [ast.unparse(each.type) if each.type else "Exception" for each in node.handlers]
+            if any(error in each or (is_short and each == "Exception") for each in caught):
+                return True
+    return False
+
+
+_parsed = functools.lru_cache(maxsize=16)(ast.parse)

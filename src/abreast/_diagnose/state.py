@@ -1,7 +1,6 @@
 """What `forward` leaves behind: on replicas, which are thrown away, or in objects that all replicas share."""
 
 import dis
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import FunctionType
@@ -13,7 +12,7 @@ from abreast._diagnose.arguments import nodes
 from abreast._diagnose.origins import Origins
 from abreast._diagnose.reach import Globals, Route
 from abreast._diagnose.snapshot import ABSENT, changed_keys, elements, put, reaches
-from abreast._diagnose.spots import Findings, Spot, finding, in_users_code
+from abreast._diagnose.spots import Findings, Spot, finding, frames, in_users_code
 from abreast._diagnose.values import is_close
 from abreast._patching import patched
 from abreast._report.findings import Finding, Kind
@@ -117,7 +116,7 @@ class LostState:
         def read(module: nn.Module, name: str) -> Any:
             assignment = self._assignments.get((id(module), name))
             if assignment is not None and not self._current.is_checking and assignment.stands:
-                frame = sys._getframe(1)
+                frame = next(frames())
                 if in_users_code(frame):
                     self.report([assignment], f"That is what {Spot.of(frame)} reads.")
             return object.__getattribute__(module, name)
@@ -205,6 +204,17 @@ def of_filled_arguments(trial: "Trial") -> Iterator[tuple[Tensor, Finding]]:
                             Kind.LOST_STATE, trial.call.spot, name, f"`{name}` is set in a replica, and lost", why, fix
                         ),
                     )
+
+
+def of_rebound_tensors(trial: "Trial") -> Iterator[Finding]:
+    for key, rebound in trial.call.snapshot.rebound.items():
+        theirs = trial.effects_of_replicas.rebound.get(key, rebound.before)
+        if rebound.spot is not None and not is_close(theirs, trial.effects_alone.rebound.get(key), trial.tolerance):
+            name = trial.call.weights[key]
+            why = "Replicas hold other tensors than the original, but for the first one's buffers."
+            fix = "assign it in the loop, before or after the call. `abreast run` needs no change here."
+            message = f"the new `.data` of `{name}` is not kept as on one device"
+            yield finding(Kind.LOST_STATE, rebound.spot, name, message, why, fix)
 
 
 def of_written_tensors(trial: "Trial") -> Iterator[tuple[Tensor | None, Finding]]:

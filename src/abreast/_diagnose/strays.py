@@ -177,6 +177,8 @@ class _Scene:
         elif function is None:
             subject, what = f"`{name}`", type(holder.route.values[0]).__name__
             fix = f"make `{name}` an `nn.ModuleList`, `nn.ModuleDict` or `nn.ParameterList`, or keep names in it."
+            if isinstance(holder.route.values[0], Tensor):
+                fix = "take it from the registered weight inside forward, each time."
         else:
             subject = f"`{name}`"
             what = {MethodType: "bound method", FunctionType: "closure"}.get(type(function), "partial")

@@ -40,6 +40,7 @@ class WrapperCall:
         self.model: nn.Module = wrapper.module
         self.spot = spot
         self.arguments = Arguments(self.model, args, kwargs, wrapper.dim)
+        self.weights = {id(each): name for name, each in (*self.model.named_parameters(), *self.model.named_buffers())}
         self.take_snapshot()
         self.seed = next(_seeds)
         self._python_state = random.getstate()

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn.parallel.scatter_gather import gather
-from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast._diagnose import causes
 from abreast._diagnose.arguments import mapped
+from abreast._diagnose.identity import ByIdentity
 from abreast._diagnose.mixers import How
 from abreast._diagnose.outputs import Output, Verdict
 from abreast._diagnose.spots import Findings, Spot, finding, some_spot
@@ -69,7 +69,7 @@ def _repeated(trial: Trial, output: Output) -> Finding:
 class Twins:
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
-        self._twins: Any = WeakIdKeyDictionary()
+        self._twins = ByIdentity[Twin]()
 
     def watch(self, trial: Trial) -> None:
         for output in trial.outputs:
@@ -111,7 +111,7 @@ class Twins:
             if own.shape != twin.shape:
                 self._twins[own] = Twin(twin, story)
                 continue
-            self._twins.pop(own, None)
+            self._twins.discard(own)
             if not is_close(twin, own, story.tolerance):
                 self._findings.add(*story.if_different)
         return result

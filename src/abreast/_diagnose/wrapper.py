@@ -1,11 +1,9 @@
 """Faults in how a program treats the wrapper itself. Each is reported, and then made to work as its author meant."""
 
-import ast
 import dis
 import functools
-import linecache
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -13,10 +11,10 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
+from abreast._diagnose.identity import ByIdentity
 from abreast._diagnose.origins import Origins
-from abreast._diagnose.spots import Findings, Spot, finding, frames, in_users_code, module_of, some_spot
+from abreast._diagnose.spots import Findings, Spot, expects, finding, frames, in_users_code, module_of, some_spot
 from abreast._diagnose.values import is_close
 from abreast._patching import patched
 from abreast._report.findings import Finding, Kind
@@ -31,10 +29,10 @@ class Wrappers:
         self._findings, self._origins = findings, origins
         self.all: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
         self.count = 0
-        self._wrapper_of: Any = WeakIdKeyDictionary()  # an id, for each module with weights
+        self._wrapper_of = ByIdentity[tuple[int | None, frozenset[int]]]()  # an id, for each module with weights
         self._in_evaluation: list[tuple[int, Finding]] = []
         self._called: set[int] = set()
-        self._handed_out: Any = WeakIdKeyDictionary()  # submodules that a hidden attribute gave, already reported
+        self._handed_out = ByIdentity[set[Any]]()  # submodules that a hidden attribute gave, already reported
 
     @property
     def were_called(self) -> bool:
@@ -45,7 +43,7 @@ class Wrappers:
 
     def forget(self, model: nn.Module) -> None:
         for module in model.modules():
-            self._wrapper_of.pop(module, None)
+            self._wrapper_of.discard(module)
 
     def finish(self) -> None:
         """Sampling on one card, between steps on all of them, is a choice. Never using the others is not."""
@@ -53,7 +51,7 @@ class Wrappers:
 
     def called_outside(self, module: nn.Module) -> None:
         """`module` is about to run, and no wrapper is running it."""
-        wrapper, inside = self._wrapper_of.get(module, (None, ()))
+        wrapper, inside = self._wrapper_of.get(module, (None, frozenset()))
         if wrapper is None:
             return
         stack = list(frames())
@@ -90,6 +88,11 @@ class Wrappers:
         why = "DataParallel passes on only `forward`, so this raises AttributeError."
         self._findings.add(finding(Kind.HIDDEN_ATTRIBUTE, spot, name, message, why, fix))
 
+    def _hidden_operator(self, wrapper: Any, name: str, lack: str, fix: str) -> None:
+        message = f"the wrapper {lack}, unlike the {type(wrapper.module).__name__} in it"
+        why = "DataParallel passes on only `forward`, so this raises TypeError."
+        self._findings.add(finding(Kind.HIDDEN_ATTRIBUTE, some_spot(), name, message, why, fix))
+
     def place(self, wrapper: Any) -> None:
         """The wrapper wants every weight on its first card."""
         tensors = [*wrapper.module.parameters(), *wrapper.module.buffers()]
@@ -112,34 +115,9 @@ class Wrappers:
         why = "It copies them from the first of its `device_ids`, and raises RuntimeError if they are elsewhere."
         self._findings.add(finding(Kind.MODEL_MISPLACED, spot, None, message, why, fix))
 
-    def _with_own_keys(self, model: nn.Module, state: Mapping[str, Any]) -> Mapping[str, Any]:
-        def bare(key: str) -> str:
-            return ".".join(part for part in key.split(".") if part != "module")
-
-        own = model.state_dict().keys()
-        missing = {bare(key): key for key in own if key not in state}
-        renamed = {
-            key: missing[bare(key)] for key in state if isinstance(key, str) and key not in own and bare(key) in missing
-        }
-        if not renamed:
-            return state
-        given, wanted = next(iter(renamed.items()))
-        fix = "load it into `model.module`, and save `model.module.state_dict()`."
-        if len(given) > len(wanted):
-            fix = (
-                'save `model.module.state_dict()`, or load `{k.removeprefix("module."): v for k, v in state.items()}`.'
-            )
-        why = (
-            "The wrapper adds `module.` to every key. This raises an error, or with `strict=False` loads nothing "
-            "for them."
-        )
-        message = f"the checkpoint has `{given}` where the model has `{wanted}`"
-        self._findings.add(finding(Kind.CHECKPOINT_PREFIX, some_spot(), "module", message, why, fix))
-        return {renamed.get(key, key): value for key, value in state.items()}
-
     @contextmanager
     def watching(self) -> Iterator[None]:
-        stock_init, stock_load = nn.DataParallel.__init__, nn.Module.load_state_dict
+        stock_init = nn.DataParallel.__init__
 
         @functools.wraps(stock_init)
         def init(wrapper: Any, *args: Any, **kwargs: Any) -> None:
@@ -165,12 +143,10 @@ class Wrappers:
         def get_item(wrapper: Any, key: Any) -> Any:
             if not hasattr(wrapper.module, "__getitem__"):
                 raise TypeError(f"'{type(wrapper).__name__}' object is not subscriptable")
-            item, spot = wrapper.module[key], some_spot()
+            item = wrapper.module[key]
             for each in item.modules() if isinstance(item, nn.Module) else ():
                 self._handed_out.setdefault(each, set()).add(None)
-            why, fix = "DataParallel passes on only `forward`, so this raises TypeError.", "index `.module` instead."
-            message = f"the wrapper cannot be indexed, as {type(wrapper.module).__name__} can"
-            self._findings.add(finding(Kind.HIDDEN_ATTRIBUTE, spot, "__getitem__", message, why, fix))
+            self._hidden_operator(wrapper, "__getitem__", "cannot be indexed", "index `.module` instead.")
             return item
 
         def assign(wrapper: Any, name: str, value: Any) -> None:
@@ -188,17 +164,13 @@ class Wrappers:
                     setattr(wrapper.module, name, value)
             nn.Module.__setattr__(wrapper, name, value)
 
-        @functools.wraps(stock_load)
-        def load(model: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-            is_certain = isinstance(state_dict, Mapping) and not _expects(sys._getframe(1), "RuntimeError")
-            return stock_load(
-                model, self._with_own_keys(model, state_dict) if is_certain else state_dict, *args, **kwargs
-            )
+        def length(wrapper: Any) -> int:
+            size = len(wrapper.module)
+            self._hidden_operator(wrapper, "__len__", "has no length", "take `len` of `.module` instead.")
+            return size
 
-        with (
-            patched(nn.DataParallel, __init__=init, __getattr__=get, __getitem__=get_item, __setattr__=assign),
-            patched(nn.Module, load_state_dict=load),
-        ):
+        methods = {"__getattr__": get, "__setattr__": assign, "__getitem__": get_item, "__len__": length}
+        with patched(nn.DataParallel, __init__=init, __bool__=lambda wrapper: True, **methods):
             yield
 
 
@@ -207,22 +179,4 @@ def _is_probe(frame: FrameType) -> bool:
     instruction = next(
         each for each in reversed(list(dis.get_instructions(frame.f_code))) if each.offset <= frame.f_lasti
     )
-    return instruction.opname not in ("LOAD_ATTR", "LOAD_METHOD") or _expects(frame, "AttributeError")
-
-
-def _expects(frame: FrameType, error: str) -> bool:
-    """Whether the running line is in a `try` that is meant for this error, and not for anything that may go wrong."""
-    try:
-        tree = _parsed("".join(linecache.getlines(frame.f_code.co_filename)))
-    except (SyntaxError, ValueError):
-        return False
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Try) and node.body[0].lineno <= frame.f_lineno <= (node.body[-1].end_lineno or 0):
-            is_short = len(node.body) <= 2 and not any(hasattr(each, "body") for each in node.body)
-            caught = [ast.unparse(each.type) if each.type else "Exception" for each in node.handlers]
-            if any(error in each or (is_short and each == "Exception") for each in caught):
-                return True
-    return False
-
-
-_parsed = functools.lru_cache(maxsize=16)(ast.parse)
+    return instruction.opname not in ("LOAD_ATTR", "LOAD_METHOD") or expects(frame, "AttributeError")

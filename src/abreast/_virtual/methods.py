@@ -70,7 +70,7 @@ def _repr(calls: Calls, func: Any, tensor: Tensor, **kwargs: Any) -> Any:
         return modes.tensor_text(tensor, **kwargs)
 
 
-@_handles(QUESTIONS, _T.__format__)
+@_handles(SPECIAL, _T.__format__)
 def _format(calls: Calls, func: Any, tensor: Tensor, spec: str) -> Any:
     if tensor.dim() == 0 or calls.machine.place_of(tensor) == CPU:
         return func(tensor, spec)
