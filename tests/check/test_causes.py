@@ -341,6 +341,15 @@ class M(Net):
         return Centre.apply(self.layer(x))
 wrap(M())(x)
 """,
+    "fixed card in backward": """
+class Scale(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x * 1)
+    backward = staticmethod(lambda context, gradient: gradient * torch.ones(4, device="cuda:0"))  # device_mix
+class M(Net):
+    def forward(self, x):
+        return Scale.apply(self.layer(x))
+wrap(M())(x)
+""",
     "bfloat16 that does not reach the threads": """
 model = wrap(Net())
 with torch.autocast("cuda", torch.bfloat16):

@@ -42,7 +42,8 @@ scheduler = DDPMScheduler()
 def loss():
     images, noise = torch.randn(2, 5, 4, 16, 16, device="cuda")
     times = torch.randint(1000, (5,), device="cuda")
-    return F.mse_loss(model(scheduler.add_noise(images, noise, times), times, torch.randn(5, 3, 8).cuda()).sample, noise)
+    noisy = scheduler.add_noise(images, noise, times)
+    return F.mse_loss(model(noisy, times, torch.randn(5, 3, 8).cuda()).sample, noise)
 """,
     ),
     "BERT": (

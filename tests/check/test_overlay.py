@@ -45,7 +45,7 @@ def test_writing_and_appending_are_read_back():
         assert file.name == "latest"
     assert Path("runs/log.txt").stat().st_size == 0
     with pytest.raises(FileExistsError):
-        Path("runs/best.pt").open("x")
+        Path("runs/best.pt").touch(exist_ok=False)
 
 
 def test_checkpoints_are_read_back():

@@ -37,7 +37,7 @@ FORWARDS = {
     "return torch.autograd.grad(y.sum(), x, create_graph=True)[0]",
     "summed loss": "return self.layer(x).square().sum()",
     "input written in place": "return self.layer(x.relu_())",
-    "autocast inside": "\n        with torch.autocast('cuda', torch.bfloat16):\n            return self.layer(x).float()",
+    "autocast inside": "with torch.autocast('cuda', torch.bfloat16): return self.layer(x).float()",
 }
 
 PROGRAMS = {
@@ -175,6 +175,17 @@ class M(Net):
         return self.layer(x)[:, :, None] * self.table[:length]
 model = wrap(M())
 train(model, lambda step: model(x, [3, 5, 2, 6][step]).sum(), steps=4)
+""",
+    "current card in backward": """
+import torch.utils.checkpoint
+class Scale(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x * 1)
+    backward = staticmethod(lambda context, gradient: gradient * torch.ones(4, device="cuda"))
+class M(Net):
+    def forward(self, x):
+        scale = lambda x: (self.layer(x) * torch.ones(4).cuda()).tanh()
+        return Scale.apply(torch.utils.checkpoint.checkpoint(scale, x, use_reentrant=False))
+wrap(M())(x)
 """,
     "gradient reversal": """
 class Reverse(torch.autograd.Function):

@@ -201,8 +201,14 @@ def test_forked_worker_cannot_use_a_card(cards):
 
 @pytest.mark.parametrize(
     ("map_location", "device"),
-    [(None, "cuda:1"), ("cpu", "cpu"), ("cuda", "cuda:0"), ({"cuda:1": "cuda:0"}, "cuda:0")]
-    + [(lambda storage, location: storage, "cpu"), (lambda storage, location: storage.cuda(0), "cuda:0")],
+    [
+        (None, "cuda:1"),
+        ("cpu", "cpu"),
+        ("cuda", "cuda:0"),
+        ({"cuda:1": "cuda:0"}, "cuda:0"),
+        (lambda storage, location: storage, "cpu"),
+        (lambda storage, location: storage.cuda(0), "cuda:0"),
+    ],
 )
 def test_checkpoint_loads_where_it_is_mapped(map_location, device, cards):
     x, file = torch.arange(4.0, device=SECOND), io.BytesIO()

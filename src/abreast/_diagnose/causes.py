@@ -120,12 +120,8 @@ def of_outputs(trial: Trial) -> Iterator[Finding]:
     for output in wrong:
         mixers = trial.mixers([output.whole])
         yield from (of_mixer(trial, mixer) for mixer in mixers)
-        if not mixers and (output.verdict is Verdict.MISSHAPEN or not trial.is_random):
-            yield of_difference(trial, output)
-        elif not mixers:
-            trial.call.examiner.findings.note(
-                f"{trial.call.spot}: forward draws random numbers, so its result could only be checked call by call."
-            )
+        if not mixers:
+            yield from of_difference(trial, output)
     if trial.halves[0] and trial.halves[1] - trial.halves[0]:
         wanted, used = (" and ".join(sorted(map(str, each))) for each in reversed(trial.halves))
         message = f"the replicas compute in {used}, where one device computes in {wanted}"
@@ -166,7 +162,11 @@ def _unjoinable(trial: Trial, output: Output) -> Finding:
     )
 
 
-def of_difference(trial: Trial, output: Output) -> Finding:
+def of_difference(trial: Trial, output: Output) -> Iterator[Finding]:
+    if trial.is_random and output.verdict is not Verdict.MISSHAPEN:
+        note = f"{trial.call.spot}: forward draws random numbers, so its result could only be checked call by call."
+        trial.call.examiner.findings.note(note)
+        return
     why = (
         "No single call accounts for it, so look at loops over the batch and at branches that depend on its size "
         "or values."
@@ -174,7 +174,7 @@ def of_difference(trial: Trial, output: Output) -> Finding:
     if output.verdict is Verdict.MISSHAPEN:
         why = f"One device returns {list(output.whole.shape)}, and the replicas {_shapes(output)}. {why}"
     fix = f"make each row's result depend on that row alone. {OR_RUN}"
-    return finding(
+    yield finding(
         Kind.OUTPUT_DIFFERS, return_spot(trial), output.name, f"`{output.name}` is not one device's", why, fix
     )
 

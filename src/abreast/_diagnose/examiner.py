@@ -28,7 +28,7 @@ from abreast._diagnose.twins import Twins
 from abreast._diagnose.wrapper import Wrappers
 from abreast._patching import patched
 from abreast._report.findings import Finding, Kind
-from abreast._torch import cuda_runtime
+from abreast._torch import replicas
 from abreast._virtual.machine import CPU, Machine, tensors_in
 
 _CALLS_PER_SITE = 4  # in one step, after which only new shapes are checked
@@ -90,7 +90,7 @@ class Examiner:
 
     def refused(self, error: Exception, tensors: Sequence[Tensor]) -> None:
         forward = self.current.forward
-        if forward is None and self.current.is_checking:
+        if forward is None and self.current.is_checking and _torch.backward_id() < 0:
             return
         if forward is not None and forward.replica is None and forward.trial.returned is not None:
             return  # the replicas have been here
@@ -158,9 +158,9 @@ class Examiner:
 
     def _named_parameters(self, stock: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         forward = self.current.forward
-        if forward is None or not cuda_runtime.is_replica(module):
+        if forward is None or not replicas.is_replica(module):
             return stock(module, *args, **kwargs)
-        copies = list(_named_copies(module, *args, **kwargs))
+        copies = list(replicas.named_copies(module, *args, **kwargs))
         if forward.trial.options.has_parameters:
             return iter(copies)
         if copies and not any(each.error for each in forward.trial.passes):
@@ -229,9 +229,3 @@ class Examiner:
             )
             stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
             yield
-
-
-def _named_copies(replica: nn.Module, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True) -> Any:
-    for path, module in replica.named_modules(prefix=prefix) if recurse else [(prefix, replica)]:
-        for name, copy in cuda_runtime.replica_parameters(module).items():
-            yield f"{path}.{name}".lstrip("."), copy

@@ -124,7 +124,7 @@ class Inquiry:
         return repaired
 
     def _with_state(self, trial: Trial) -> Trial:
-        """On one device, with and without what earlier calls assigned. A cache is filled again, with the same values."""
+        """Run one device with and without what earlier calls assigned. A cache is filled again as it was."""
         call, lost = self._call, self._call.examiner.lost
         assignments, outcomes = lost.of(call.model), []
         for is_stale in (False, True):

@@ -107,9 +107,7 @@ def _no_process_group() -> ExitStack:
 
 
 def _is_hidden(error: AttributeError) -> bool:
-    return isinstance(error.obj, nn.DataParallel) and hasattr(
-        vars(error.obj)["_modules"].get("module"), error.name or ""
-    )
+    return isinstance(error.obj, nn.DataParallel) and hasattr(getattr(error.obj, "module", None), error.name or "")
 
 
 def _spots(error: BaseException, *, only_users: bool = True) -> list[Spot]:

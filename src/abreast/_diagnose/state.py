@@ -16,7 +16,7 @@ from abreast._diagnose.spots import Findings, Spot, finding, frames, in_users_co
 from abreast._diagnose.values import is_close
 from abreast._patching import patched
 from abreast._report.findings import Finding, Kind
-from abreast._torch import modes
+from abreast._torch import modes, replicas
 
 if TYPE_CHECKING:
     from abreast._diagnose.passes import Current
@@ -91,9 +91,7 @@ class LostState:
         mappings: dict[int, tuple[nn.Module, Any]] = {}
         for module in trial.call.model.modules():
             mappings[id(module)] = module, vars(module)
-            mappings |= {
-                id(each): (module, each) for each in map(vars(module).get, ("_buffers", "_modules", "_parameters"))
-            }
+            mappings |= {id(each): (module, each) for each in map(vars(module).get, replicas.REGISTRIES)}
         for index, after in trial.effects_alone.containers.items():
             held = trial.call.snapshot.held[index]
             if id(held.route.end) not in mappings or index in trial.effects_of_replicas.containers:
@@ -143,7 +141,7 @@ def of_shared_objects(trial: "Trial") -> Iterator[Finding]:
 def _shared(trial: "Trial", route: Route, keys: list[Any]) -> Finding:
     origins, call = trial.call.examiner.origins, trial.call
     name = route.text.rpartition(" -> ")[2] if not isinstance(route.end, Globals) else str(keys[0])
-    hooks = [hook for module in call.model.modules() for hook in _hooks_of(module)]
+    hooks = [hook for module in call.model.modules() for hook in replicas.hooks_of(module)]
     writers = [each for each in hooks if any(each is value for value in route.values)]
     writers = writers or [each for each in hooks if reaches(each, route.end)]
     for hook in writers:
@@ -177,12 +175,6 @@ def _shared(trial: "Trial", route: Route, keys: list[Any]) -> Finding:
     why = "Replicas share it and run at the same time, each with its own shard, so it does not end up as on one device."
     fix = "return the value from forward, and store it in the loop. `abreast run` needs no change here."
     return finding(Kind.SHARED_STATE, spot or call.spot, name, f"every replica writes to `{name}`", why, fix)
-
-
-def _hooks_of(module: nn.Module) -> Iterator[Any]:
-    for name, hooks in vars(module).items():
-        if name.endswith("_hooks") and isinstance(hooks, dict):
-            yield from (each for each in hooks.values() if callable(each))
 
 
 def of_filled_arguments(trial: "Trial") -> Iterator[tuple[Tensor, Finding]]:

@@ -12,11 +12,9 @@ from abreast._diagnose.passes import Pass
 from abreast._diagnose.reach import Route, has_attributes, reachable
 from abreast._diagnose.spots import Spot, finding, frames, module_of, some_spot
 from abreast._report.findings import Finding, Kind
-from abreast._torch import cuda_runtime, modes
+from abreast._torch import modes, replicas
 from abreast._virtual.machine import CPU, Machine
 from abreast._virtual.mixing import place_name
-
-_REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 
 class Holder(NamedTuple):
@@ -57,7 +55,7 @@ class Strays:
             return [found]
         if model is not None and (findings := list(scene.in_model(model, self._holders(model, source)))):
             return findings
-        return [scene.elsewhere(is_in_replica=any(map(cuda_runtime.is_replica, running)))]
+        return [scene.elsewhere(is_in_replica=any(map(replicas.is_replica, running)))]
 
     def _holders(self, model: nn.Module, source: Source) -> list[Holder]:
         def enters(value: Any) -> bool:
@@ -69,7 +67,7 @@ class Strays:
             holders = []
             for module in model.modules():
                 for name, value in list(vars(module).items()):
-                    if name not in _REGISTRIES and not isinstance(value, int | float | str | None):
+                    if name not in replicas.REGISTRIES and not isinstance(value, int | float | str | None):
                         routes = reachable([(f"self.{name}", value)], enters)
                         holders += [Holder(module, name, each) for each in routes if _is_in(each.end, source.storage)][
                             :1
@@ -148,7 +146,7 @@ class _Scene:
             yield from map(self._unregistered, plain or bound)
 
     def _spot_of(self, holder: Holder) -> Spot:
-        made = self._origins.registered(holder.function) if holder.attribute.endswith("_hooks") else None
+        made = self._origins.registered(holder.function) if replicas.holds_hooks(holder.attribute) else None
         made = made or self._origins.made(holder.module, holder.attribute) or self._origins.made(holder.module)
         return made or self._used_at
 
@@ -171,7 +169,7 @@ class _Scene:
                 Kind.BOUND_TO_ORIGINAL, self._used_at, None, f"this uses the original module, {stays}", why, fix
             )
         name, function = f"self.{holder.attribute}", holder.function
-        if holder.attribute.endswith("_hooks"):
+        if replicas.holds_hooks(holder.attribute):
             subject, what = "this hook", "hook"
             fix = "use the module that the hook is given as its first argument, and no other."
         elif function is None:

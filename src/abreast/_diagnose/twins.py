@@ -49,7 +49,7 @@ def story_of(trial: Trial, output: Output) -> Story:
         blamed = [each for each in last if not each.combines and each.name != "div"] or ([] if earlier else last[:1])
         found = [causes.of_mixer(trial, each) for each in earlier]
         found += [causes.of_mixer(trial, each, is_loss=is_loss) for each in blamed]
-        found = found or ([] if trial.is_random else [causes.of_difference(trial, output)])
+        found = found or list(causes.of_difference(trial, output))
     return Story(output.name, len(output.parts), trial.tolerance, is_loss, found)
 
 

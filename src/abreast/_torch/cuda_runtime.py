@@ -10,7 +10,6 @@ from types import SimpleNamespace
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
 
 from abreast._patching import patched
 
@@ -44,7 +43,7 @@ def card_index(device: Any) -> int:
 def answering(runtime: Runtime) -> Iterator[None]:
     idle = (
         "_cuda_synchronize _cuda_emptyCache _cuda_ipc_collect _cuda_sleep _cuda_setMemoryFraction "
-        "_cuda_resetAccumulatedMemoryStats _cuda_set_sync_debug_mode _cuda_clearCublasWorkspaces "
+        "_cuda_resetAccumulatedMemoryStats _cuda_set_sync_debug_mode "
         "_accelerator_synchronizeDevice _accelerator_emptyCache _accelerator_emptyHostCache "
         "_accelerator_resetAccumulatedStats"
     )
@@ -125,13 +124,3 @@ def validate_location(location: str) -> torch.device:
 
 def untyped(storage: Any) -> Any:
     return getattr(storage, "_untyped_storage", storage)
-
-
-def is_replica(module: torch.nn.Module) -> bool:
-    return bool(object.__getattribute__(module, "__dict__").get("_is_replica"))
-
-
-def replica_parameters(replica: torch.nn.Module) -> dict[str, Tensor]:
-    """The copies that stand where the original has its own parameters."""
-    copies: dict[str, Tensor] = vars(replica).get("_former_parameters", {})
-    return copies

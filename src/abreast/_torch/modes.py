@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from abreast._patching import patched
+from abreast._torch.keys import kernels_at
 
 _C: Any = torch._C
 
@@ -77,6 +78,17 @@ def around_backward(context: Callable[[], Any]) -> Any:
             return stock(*args, **kwargs)
 
     return patched(torch.autograd, _engine_run_backward=run)
+
+
+def around_function_backward(context: Callable[[Sequence[Any]], Any]) -> Any:
+    """Run the `backward` of each `torch.autograd.Function` inside `context(gradients)`."""
+    stock = torch.autograd.function.BackwardCFunction.apply
+
+    def apply(node: Any, *gradients: Any) -> Any:
+        with context(gradients):
+            return stock(node, *gradients)
+
+    return patched(torch.autograd.function.BackwardCFunction, apply=apply)
 
 
 def around_saving(wrap: Callable[[Any], Any]) -> Any:
@@ -157,14 +169,7 @@ def autocast_kernels(kernels: Mapping[OpOverload, Callable[..., Any]]) -> Iterat
         _autocast.is_on = torch.is_autocast_enabled("cuda")
         stock(_AUTOCAST_DEVICE, _autocast.is_on)
 
-    with ExitStack() as stack:
-        others, chosen = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-        stack.callback(others._destroy)
-        stack.callback(chosen._destroy)
-        others.fallback(torch.library.fallthrough_kernel, _AUTOCAST_NAME)
-        for op, kernel in kernels.items():
-            chosen.impl(op, kernel, _AUTOCAST_NAME)
-        stack.enter_context(patched(torch, set_autocast_enabled=switch))
+    with kernels_at(_AUTOCAST_NAME, kernels), patched(torch, set_autocast_enabled=switch):
         yield
 
 

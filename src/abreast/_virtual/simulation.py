@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -14,7 +14,7 @@ from abreast._torch import modes
 from abreast._virtual import autocast
 from abreast._virtual.calls import Calls
 from abreast._virtual.generators import Generators
-from abreast._virtual.machine import Machine
+from abreast._virtual.machine import CPU, Machine, tensors_in
 from abreast._virtual.methods import QUESTIONS, SPECIAL
 from abreast._virtual.operators import Operators
 from abreast._virtual.runtime import cuda_answers
@@ -56,6 +56,24 @@ class _Simulation:
         with self.machine.between_calls(), modes.function_mode(self.calls):
             yield
 
+    # On CUDA, each card's part of a backward pass runs in a thread where that card is the current one.
+
+    def on_card_of(self, gradients: Sequence[Any]) -> AbstractContextManager[None]:
+        places = map(self.machine.place_of, tensors_in(gradients))
+        return patched(
+            self.machine.thread, card=next((each for each in places if each != CPU), self.machine.thread.card)
+        )
+
+    def saving_hook(self, hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Unpacking may recompute a part of forward."""
+        card = self.machine.thread.card
+
+        def run(saved: Any) -> Any:
+            with self.in_callback(), patched(self.machine.thread, card=card):
+                return hook(saved)
+
+        return run
+
     def on_new_threads(self) -> AbstractContextManager[None]:
         stock = threading.Thread.start
 
@@ -91,7 +109,8 @@ def running(machine: Machine) -> Iterator[Machine]:
         stack.enter_context(placed_storages(machine))
         stack.enter_context(modes.autocast_kernels(autocast.kernels(machine)))
         stack.enter_context(modes.around_backward(simulation.in_callback))
-        stack.enter_context(modes.around_saving(seeing_cards))
+        stack.enter_context(modes.around_saving(simulation.saving_hook))
+        stack.enter_context(modes.around_function_backward(simulation.on_card_of))
         stack.enter_context(simulation.on_new_threads())
         stack.enter_context(simulation.on_this_thread())
         stack.enter_context(patched(machine, is_on=True))
@@ -99,7 +118,7 @@ def running(machine: Machine) -> Iterator[Machine]:
 
 
 def seeing_cards(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """A kernel or a hook, made to see virtual cards if they are on. It runs inside a call, where it would not."""
+    """A Python kernel, made to see virtual cards if they are on. It runs inside a call, where it would not."""
     if (simulation := _Simulation.current) is None:
         return kernel
 
