@@ -3,6 +3,7 @@
 import contextlib
 import random
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from abreast._split.tensor import SplitTensor, values
 
 # As a share of the largest expected value. Half precision rounds each device's term of a sum.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.bfloat16: 4e-2, torch.float16: 5e-3}
+HUGE = 500_000  # elements. A call with more takes seconds, and gets a single trial.
 CUTS = {
     "2 even": lambda length: Cut.even(length, 2).bounds,
     "3 even": lambda length: Cut.even(length, 3).bounds,
@@ -89,24 +91,24 @@ def _form(value):
     return value.dtype, value.shape, value.numel() and strides, value.requires_grad
 
 
-def _gradients(outputs, leaves, again):
+def _gradients(outputs, leaves, nudged, again=False):
     outputs = [each for each in outputs if _is_strided(each) and each.requires_grad]
     if not outputs:
         return []
     # Made like the outputs, these are split as gradients are in training.
-    seeds = [torch.empty_like(each, requires_grad=False).copy_(_ramp(each)) for each in outputs]
-    return torch.autograd.grad(outputs, leaves, seeds, create_graph=again, allow_unused=True)
+    seeds = [torch.empty_like(each, requires_grad=False).copy_(nudged(_ramp(each))) for each in outputs]
+    return torch.autograd.grad(outputs, leaves, seeds, retain_graph=True, create_graph=again, allow_unused=True)
 
 
 def _ramp(like):
-    return torch.arange(like.numel(), device=like.device).add(1).sin().view(like.shape)
+    return torch.arange(like.numel(), device=like.device).add(1).sin().view(like.shape).to(like.dtype)
 
 
-def observe(call, placement=None):
+def observe(call, placement=None, nudged=lambda tensor: tensor):
     """What a script could see of the call, stage by stage. A stage that raises is the last."""
     leaves, spec = tree_flatten(call.arguments)
     places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-    roots = [_fresh(leaves[at]) for at in places]
+    roots = [_fresh(nudged(leaves[at])) for at in places]
     inputs = [root.clone() if root.requires_grad else root for root in roots]
     for index, axis in (placement.axes if placement else {}).items():
         inputs[index] = split(roots[index], axis, CUTS[placement.cut](roots[index].shape[axis]))
@@ -114,7 +116,8 @@ def observe(call, placement=None):
         leaves[at] = tensor
     args, kwargs = tree_unflatten(leaves, spec)
     seen, gathers = {}, 0
-    torch.manual_seed(0)
+    # Where there is no card, `torch.manual_seed` takes longer than most trials.
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(0)
     try:
         outputs = tree_leaves(call.function(*args, **kwargs))
         gathers = Session.current.tally.gathers.total() if placement else 0
@@ -123,9 +126,12 @@ def observe(call, placement=None):
         seen["aliasing"] = [[(each is x, _storage(each) == _storage(x)) for x in inputs] for each in tensors]
         if call.has_values:
             seen["values"] = [_read(each) for each in outputs + inputs]
-        for order in range(call.orders):
-            outputs = _gradients(outputs, [root for root in roots if root.requires_grad], order + 1 < call.orders)
-            seen[f"gradients of order {order + 1}"] = [_read(each) for each in outputs]
+        wanted = [root for root in roots if root.requires_grad]
+        if call.orders:
+            seen["gradients"] = [_read(each) for each in _gradients(outputs, wanted, nudged)]
+        if call.orders > 1:  # a gradient that is to be differentiated is often made by other operators
+            second = _gradients(_gradients(outputs, wanted, nudged, again=True), wanted, nudged)
+            seen["second gradients"] = [_read(each) for each in second]
     except Exception as error:
         seen["error"] = error
     return seen, gathers
@@ -136,11 +142,12 @@ def _precision(call):
     return max([TOLERANCES.get(dtype, 0) for dtype in dtypes], default=0)
 
 
-def _close(actual, expected, tolerance):
+def _close(actual, expected, tolerance, slack=0):
     if isinstance(expected, Tensor) != isinstance(actual, Tensor):
         # A gradient that is zero may be left out.
-        assert not (expected if actual is None else actual).any(), "only one of the two is None"
-        return
+        actual, expected = (
+            torch.zeros_like(other) if one is None else one for one, other in [(actual, expected), (expected, actual)]
+        )
     if isinstance(expected, Tensor):
         if expected.is_nested or expected.layout is not torch.strided:
             actual, expected = (
@@ -153,14 +160,36 @@ def _close(actual, expected, tolerance):
         tolerance = max(tolerance, TOLERANCES.get(expected.dtype.to_real(), 0))
         inexact = expected.is_floating_point() or expected.is_complex()
         scale = expected.abs().double().nan_to_num(0, 0).max().item() if inexact and expected.numel() else 0
-        torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * max(scale, inexact), equal_nan=True)
+        torch.testing.assert_close(
+            actual, expected, rtol=0, atol=tolerance * max(scale, inexact) + slack, equal_nan=True
+        )
     elif isinstance(expected, float | complex):
         torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
     else:
         assert actual == expected, f"{actual} is not {expected}"
 
 
-def _compare(actual, expected, tolerance):
+def _rounding_noise(call, expected):
+    """How far each result moves on one device when the arguments' last bits change, as half precision's sums do."""
+    chance, noise = torch.Generator().manual_seed(0), Counter()
+
+    def nudged(x):
+        if not _is_strided(x) or x.dtype not in (torch.bfloat16, torch.float16):
+            return x
+        steps = torch.randint(-1, 2, x.shape, generator=chance).to(x.device) * torch.finfo(x.dtype).eps
+        return (x.detach() * (1 + steps)).to(x.dtype).requires_grad_(x.requires_grad)
+
+    for _ in range(16):
+        other, _ = observe(call, nudged=nudged)
+        for stage in {"values", "gradients", "second gradients"} & other.keys() & expected.keys():
+            for at, (a, b) in enumerate(zip(other[stage], expected[stage], strict=False)):
+                if _is_strided(a) and _is_strided(b) and a.is_floating_point() and a.numel() and a.shape == b.shape:
+                    moved = (a.double() - b.double()).nan_to_num(0, 0, 0).abs().max().item()
+                    noise[stage, at] = max(noise[stage, at], moved)
+    return noise
+
+
+def _compare(actual, expected, tolerance, noise):
     for stage, right in expected.items():
         if stage == "error":
             # What plain torch cannot differentiate, it is no fault to differentiate.
@@ -176,7 +205,7 @@ def _compare(actual, expected, tolerance):
         else:
             for at, (mine, theirs) in enumerate(zip(actual[stage] or [None] * len(right), right, strict=False)):
                 try:
-                    _close(mine, theirs, tolerance)
+                    _close(mine, theirs, tolerance, 2 * noise[stage, at])
                 except AssertionError as error:
                     raise AssertionError(f"{stage}, tensor {at}: {' '.join(str(error).split())}") from None
 
@@ -199,13 +228,20 @@ def judge(call, use, seed=0, every_cut=False, most=None):
     chosen = placements(call, chance, every_cut)
     if not chosen:
         return
-    expected, _ = observe(call)
+    if sum(leaf.numel() for leaf in tree_leaves(call.arguments) if isinstance(leaf, Tensor)) > HUGE:
+        most = 1
+    (expected, _), tolerance = observe(call), _precision(call)
     for placement in chosen if most is None else chance.sample(chosen, min(most, len(chosen))):
         use(int(placement.cut[0]))
         before = Session.current.tally.gathers.total()
         actual, gathers = observe(call, placement)
         try:
-            _compare(actual, expected, _precision(call))
+            try:
+                _compare(actual, expected, tolerance, Counter())
+            except AssertionError:
+                if tolerance <= TOLERANCES[torch.float32]:
+                    raise
+                _compare(actual, expected, tolerance, _rounding_noise(call, expected))
         except AssertionError as error:
             yield Verdict(placement, "failing", str(error))
         else:
