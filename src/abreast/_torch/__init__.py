@@ -5,7 +5,7 @@ Operator names (`aten._softmax`) are not listed here: they belong to the rules.
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
+
+from abreast._torch.keys import kernels_at
 
 _C: Any = torch._C
 
@@ -130,14 +132,7 @@ _KEY_SET = _C.DispatchKeySet(_KEY)
 @contextmanager
 def intercepting(handlers: Mapping[OpOverload, Callable[..., Any]]) -> Iterator[None]:
     """Send calls of these operators to their handlers, on this thread and in the backward passes that it starts."""
-    with ExitStack() as stack:
-        others, chosen = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-        stack.callback(others._destroy)
-        stack.callback(chosen._destroy)
-        others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
-        for op, handler in handlers.items():
-            chosen.impl(op, handler, _KEY_NAME)
-        stack.enter_context(_C._IncludeDispatchKeyGuard(_KEY))
+    with kernels_at(_KEY_NAME, handlers), _C._IncludeDispatchKeyGuard(_KEY):
         yield
 
 
