@@ -20,6 +20,7 @@ from abreast._devices.interface import Devices
 from abreast._devices.ledger import RUNNING, Ledger, Note
 from abreast._devices.mailbox import MOST_BYTES, Mailbox
 from abreast._frames import user_line
+from abreast._torch.modes import no_dispatch_modes
 
 T = TypeVar("T")
 
@@ -136,7 +137,9 @@ class Ranks(Devices):
 
     def _start(self, number: int, tensor: Tensor, collective: Callable[[Any], Any]) -> Callable[[], None]:
         try:
-            work = collective(self._on_card if tensor.is_cuda else self._on_cpu)
+            group = self._on_card if tensor.is_cuda else self._on_cpu
+            with no_dispatch_modes():  # gloo's threads would inherit those of virtual GPUs
+                work = collective(group)
         except RuntimeError as error:
             _give_up(f"a collective could not start: {error}")
 
