@@ -21,6 +21,7 @@ from abreast._split.sites import Site
 from abreast._split.storage import RowStorage
 from abreast._split.tally import Reason, Why
 from abreast._split.tensor import SplitTensor, is_ordinary, wrap
+from abreast._virtual.simulation import seeing_cards
 
 if TYPE_CHECKING:
     from abreast._split.session import Session
@@ -44,7 +45,7 @@ def handlers(session: "Session") -> dict[Any, Callable[..., Any]]:
     found = {op: _handler(session, operator_of(op), entry) for op, entry in ENTRIES.items()}
     for op in VARYING if session.devices.varying_device else ():
         found[op] = _agreeing(session, found.get(op) or _torch.passing_on(op))
-    return found
+    return {op: seeing_cards(handler) for op, handler in found.items()}
 
 
 def _agreeing(session: "Session", call: Callable[..., Any]) -> Callable[..., Any]:
