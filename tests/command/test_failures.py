@@ -75,6 +75,13 @@ def test_what_ranks_cannot_do_gets_one_sentence(tmp_path, line, advice):
     assert "Traceback" not in done.stderr
 
 
+def test_a_call_that_needs_a_plain_tensor_stops_with_its_line_and_the_fix(tmp_path):
+    done = run_script(tmp_path, START + "torch.Tensor.data_ptr(y)")
+    assert done.returncode == 1
+    assert 'train.py", line 5' in done.stderr
+    assert done.stderr.endswith("Give it abreast.whole(tensor).\n")
+
+
 def test_another_thread_cannot_start_a_gather(tmp_path):
     source = (
         "from concurrent.futures import ThreadPoolExecutor\nThreadPoolExecutor().submit(lambda: y.tolist()).result()"

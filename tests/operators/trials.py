@@ -14,6 +14,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from abreast._devices.one_process import OneProcess
 from abreast._geometry import Cut, is_dense
+from abreast._patching import patched
+from abreast._split import entry
 from abreast._split.session import Session
 from abreast._split.tally import Reason, Why
 from abreast._split.tensor import SplitTensor, values
@@ -219,7 +221,8 @@ def sessions():
     def use(count):
         Session.current = by_count[count]
 
-    with first.active(cutting=False), warnings.catch_warnings(action="ignore"):
+    # Only the trials cut, so that the oracle stays plain.
+    with patched(entry, ENTRIES={}), first.active(), warnings.catch_warnings(action="ignore"):
         yield use
 
 

@@ -15,11 +15,13 @@ import torch
 
 from abreast._devices.ranks import Ranks
 from abreast._explain import explain
+from abreast._patching import patched
 from abreast._script.data_parallel import transparent_data_parallel
 from abreast._script.execution import end_with, execute, exit_status
 from abreast._script.job import Job, log_path
 from abreast._script.one_process_view import hidden_launcher, lead_streams
 from abreast._script.saving import saving_once
+from abreast._split.native import advice_for
 from abreast._split.session import Session
 from abreast._virtual.machine import Machine
 from abreast._virtual.simulation import running
@@ -52,6 +54,8 @@ def main() -> None:
     except BaseException as error:
         if rank and os.getpid() == process:
             os.truncate(log_path(folder, rank), 0)  # the launcher may show this log, and the lead has shown the rest
+        if advice := advice_for(error):
+            error.add_note(advice)
         status = exit_status(error)
     sys.exit(status)
 
@@ -61,13 +65,14 @@ def _as_one_process(job: Job, ranks: Ranks) -> Iterator[None]:
     random.seed(job.seed)
     np.random.seed(job.seed)
     torch.manual_seed(job.seed)
+    session = Session(ranks, same_dropout=job.same_dropout)
     with (
         _rare_full_collections(),
         running(Machine(1, any_card_is_own=True)) if job.simulate else contextlib.nullcontext(),
         hidden_launcher(),
         transparent_data_parallel(),
         saving_once(ranks),
-        Session(ranks, same_dropout=job.same_dropout).active(cutting=job.ranks > 1),
+        session.active() if job.ranks > 1 else patched(Session, current=session),
     ):
         yield
 

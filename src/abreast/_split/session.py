@@ -32,13 +32,13 @@ class Session:
         self.gradients = Gradients()
 
     @contextmanager
-    def active(self, *, cutting: bool = True) -> Iterator["Session"]:
+    def active(self) -> Iterator["Session"]:
         """Cut whole inputs where they meet a weight. Tensors that were split stay usable afterwards."""
         with (
             patched(Session, current=self),
             patched(Tensor, data=data_property),
             register_optimizer_step_post_hook(self._after_step),
-            _torch.intercepting(handlers(self) if cutting else {}),
+            _torch.intercepting(handlers(self)),
             whole_for_native_code(),
         ):
             yield self
