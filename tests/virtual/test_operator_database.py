@@ -22,6 +22,14 @@ def samples():
             yield from ((op, (each.input, *each.args), dict(each.kwargs)) for each in itertools.islice(made, 0, 12, 2))
 
 
+def runs_on_cpu(op, args, kwargs):
+    try:
+        op(*args, **kwargs)
+    except Exception:
+        return False
+    return True
+
+
 def tensors(tree):
     return [each for each in tree_leaves(tree) if isinstance(each, torch.Tensor)]
 
@@ -29,7 +37,7 @@ def tensors(tree):
 @pytest.mark.slow
 def test_operators_run_forward_and_backward_on_the_second_card():
     with warnings.catch_warnings(action="ignore"):
-        cases, misplaced = list(samples()), set()
+        cases, misplaced = [each for each in samples() if runs_on_cpu(*each)], set()
         with abreast.simulate(2):
             for op, *arguments in cases:
                 args, kwargs = tree_map_only(

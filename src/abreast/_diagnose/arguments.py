@@ -196,7 +196,7 @@ def on_card(value: Any, card: int) -> Any:
 
     def move(path: Path, each: Any) -> Any:
         if isinstance(each, PackedSequence):  # which keeps its batch sizes on the CPU
-            return copy.copy(each.to(f"cuda:{card}"))
+            return copy.copy(each.to(device))  # type: ignore[arg-type]
         return each.to(device) if isinstance(each, Tensor) else each
 
     return mapped(value, move)
