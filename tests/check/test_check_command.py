@@ -105,7 +105,7 @@ def test_cuda_only_operator_is_named_even_if_the_script_swallows_the_error(tmp_p
         ("print('loading'); open('missing.csv')", ["FileNotFoundError", "at train.py:13", "loading"]),
         ("nn.DataParallel(net); net(x.cuda(2))", ["invalid device ordinal", "pass a larger -n"]),
         ("", ["before it ran any model"]),
-        ("nn.DataParallel(net); nn.ReLU()(x)", ["did not call its DataParallel"]),
+        ("nn.DataParallel(net); nn.Linear(4, 4).cuda()(x)", ["did not call its DataParallel"]),
         ("raise SystemExit(3)", ["exited with status 3"]),
         ("input()", ["EOFError"]),
         ("net(x); os._exit(0)", ["ended with status 0"]),
@@ -129,7 +129,8 @@ def test_module_gets_its_arguments_and_a_loop_with_no_optimizer_stops(tmp_path):
     source = "import sys; assert sys.argv[1:] == ['-n', '7']\nmodel = nn.DataParallel(net)\nwhile True: model(x)"
     (tmp_path / "infer.py").write_text(HEAD + source, encoding="utf-8-sig")
     done = run_command(tmp_path, "check", "-m", "infer", "-n", "7")
-    assert (done.returncode, done.stdout.split(" under")[0]) == (0, "No findings in 1000 forward passes")
+    assert done.returncode == 0
+    assert "its training was not checked.\n\nNo findings in 1000 forward passes" in done.stdout
 
 
 @pytest.mark.slow
