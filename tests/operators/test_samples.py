@@ -30,7 +30,9 @@ def test_none_fails_enough_are_split_and_every_rule_runs(device):
         assert [problem for count in counts for problem in count.problems] == []
         rules = rules.union(*(count.rules for count in counts))
         trials = sum((count.trials for count in counts), Counter())
-        assert sum(count.kind == "split" for count in counts) >= FEWEST_SPLIT[dtype][0]
+        split_entries = sum(count.kind == "split" for count in counts)
+        print(f"{dtype}: {split_entries} of {len(counts)} entries split; trials: {dict(trials)}")
+        assert split_entries >= FEWEST_SPLIT[dtype][0]
         assert trials["split"] >= FEWEST_SPLIT[dtype][1]
     assert device == "cuda" or unseen_rules(rules) == []
 
