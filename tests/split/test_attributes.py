@@ -13,7 +13,7 @@ METADATA = """
     _post_accumulate_grad_hooks _python_dispatch _update_names _use_count dim_order dtype grad_dtype grad_fn has_names
     is_cpu is_cuda is_ipu is_maia is_meta is_mkldnn is_mps is_mtia is_nested is_quantized is_sparse is_sparse_csr
     is_vulkan is_xla is_xpu itemsize layout name names nbytes ndim ndimension nelement register_hook
-    register_post_accumulate_grad_hook requires_grad shape storage_type volatile
+    register_post_accumulate_grad_hook requires_grad shape storage_type volatile __slotnames__
 """
 THROUGH_OPERATORS = """
     H T __abs__ __add__ __array_wrap__ __bool__ __complex__ __div__ __eq__ __float__ __floordiv__ __ge__ __gt__
