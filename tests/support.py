@@ -1,6 +1,7 @@
 """What many tests need: parts in one process, split copies, and the command."""
 
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -70,3 +71,8 @@ def run_command(folder, *arguments, **options):
 
 def run_script(folder, source, *flags, **options):
     return run_command(folder, "run", *flags, write_script(folder, source), **options)
+
+
+def default_interrupt():
+    """A shell that starts the tests in the background makes them ignore Ctrl-C."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -7,7 +7,7 @@ import textwrap
 import time
 
 import pytest
-from support import COMMAND, ON_CPU, run_command, write_script
+from support import COMMAND, ON_CPU, default_interrupt, run_command, write_script
 
 from abreast._cli import main
 from abreast._report.findings import Finding, Kind, Report
@@ -144,7 +144,9 @@ def test_other_programs_cannot_write_either(tmp_path):
 def test_interrupt_ends_the_script_and_leaves_nothing_behind(tmp_path):
     (scratch := tmp_path / "tmp").mkdir()
     command = [*COMMAND, "check", write_script(tmp_path, "import time; time.sleep(600)")]
-    with subprocess.Popen(command, cwd=tmp_path, env={**ON_CPU, "TMPDIR": str(scratch)}) as process:
+    with subprocess.Popen(
+        command, cwd=tmp_path, env={**ON_CPU, "TMPDIR": str(scratch)}, preexec_fn=default_interrupt
+    ) as process:
         while not list(scratch.glob("abreast-*/tmp")) and process.poll() is None:
             time.sleep(0.1)
         process.send_signal(signal.SIGINT)

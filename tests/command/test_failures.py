@@ -5,7 +5,7 @@ import signal
 import subprocess
 
 import pytest
-from support import COMMAND, ON_CPU, run_script, write_script
+from support import COMMAND, ON_CPU, default_interrupt, run_script, write_script
 
 from abreast._devices.ledger import RUNNING, Ledger, Note
 
@@ -98,18 +98,13 @@ def test_a_signal_to_the_command_leaves_no_rank_behind(tmp_path, number, status)
     source += "print(Session.current.devices.exchange(rank))\nwhile True:\n    (y * 2).sum().item()"
     command = [*COMMAND, "run", write_script(tmp_path, START + source)]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "env": {**ON_CPU, "TMPDIR": str(tmp_path)}}
-    with subprocess.Popen(command, cwd=tmp_path, text=True, preexec_fn=_default_interrupt, **options) as job:
+    with subprocess.Popen(command, cwd=tmp_path, text=True, preexec_fn=default_interrupt, **options) as job:
         assert job.stdout.readline() == "[0, 1]\n"
         job.send_signal(number)
         assert job.communicate(timeout=60)[1].count("Traceback") == (number == signal.SIGINT)
     assert job.returncode == status
     with (tmp_path / "alive").open() as alive:
         fcntl.flock(alive, fcntl.LOCK_EX)  # waits for as long as any rank lives
-
-
-def _default_interrupt():
-    """A shell that starts the tests in the background makes them ignore Ctrl-C."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def test_the_ledger_finds_the_first_note_on_which_ranks_differ(tmp_path):
