@@ -33,6 +33,7 @@ def test_the_example_trains_to_one_devices_weights_and_gathers_no_activation(tmp
 
 @pytest.mark.slow
 def test_so_does_its_full_size_on_a_folder_of_images(tmp_path):
+    (tmp_path / "images").mkdir()
     for index, pixels in enumerate(np.random.default_rng(0).integers(256, size=(4, 20, 30, 3), dtype=np.uint8)):
-        Image.fromarray(pixels).save(tmp_path / f"{index}.PNG")
-    compare(tmp_path, 3, "--full", "--data", ".", "--size", "16", "--steps", "2")
+        Image.fromarray(pixels).save(tmp_path / f"images/{index}.PNG")
+    compare(tmp_path, 3, "--full", "--data", "images", "--size", "16", "--steps", "2")

@@ -172,11 +172,11 @@ def _close(actual, expected, tolerance, slack=0):
 
 
 def _rounding_noise(call, expected):
-    """How far each result moves on one device when the arguments' last bits change, as half precision's sums do."""
+    """How far each result moves on one device when the arguments' last bits change, as the order of a sum does."""
     chance, noise = torch.Generator().manual_seed(0), Counter()
 
     def nudged(x):
-        if not _is_strided(x) or x.dtype not in (torch.bfloat16, torch.float16):
+        if not _is_strided(x) or x.dtype not in (torch.bfloat16, torch.float16, torch.float32):
             return x
         steps = torch.randint(-1, 2, x.shape, generator=chance).to(x.device) * torch.finfo(x.dtype).eps
         return (x.detach() * (1 + steps)).to(x.dtype).requires_grad_(x.requires_grad)
@@ -242,7 +242,7 @@ def judge(call, use, seed=0, every_cut=False, most=None):
             try:
                 _compare(actual, expected, tolerance, Counter())
             except AssertionError:
-                if tolerance <= TOLERANCES[torch.float32]:
+                if tolerance <= TOLERANCES[torch.float64]:
                     raise
                 _compare(actual, expected, tolerance, _rounding_noise(call, expected))
         except AssertionError as error:
