@@ -99,6 +99,7 @@ FUSED = {
     "batch norm": _batch_norm(training=True),
     "batch norm in eval mode": _batch_norm(training=False),
     "dropout": lambda make, dropout: aten.native_dropout(make(BATCH, 4), dropout, True)[0],
+    "mask": lambda make, dropout: (x := make(BATCH, 4)) * torch.empty_like(x).bernoulli_(1 - dropout),
     "grid": lambda make, _: aten.cudnn_grid_sampler(
         make(BATCH, 2, 3, 3), aten.cudnn_affine_grid_generator(make(BATCH, 2, 3), BATCH, 2, 3, 3)
     ),

@@ -14,7 +14,7 @@ from abreast._rules.notation import RULES, spelled
 from abreast._split.dispatch import forget_plans
 
 # Gathering everything would fail no comparison. These are a little under what torch 2.13 gives.
-FEWEST_SPLIT = {"float64": (0, 0), "float32": (0, 0), "bfloat16": (0, 0)}  # entries, trials
+FEWEST_SPLIT = {"float64": (675, 3300), "float32": (660, 3280), "bfloat16": (575, 3020)}  # entries, trials
 pytestmark = pytest.mark.timeout(1800)
 
 
