@@ -7,12 +7,22 @@ if TYPE_CHECKING:
     from abreast._diagnose.model import check as check
     from abreast._explain import explain as explain
     from abreast._explain import whole as whole
+    from abreast._memory.function import plan as plan
+    from abreast._parallel.data_parallel import DataParallel as DataParallel
+    from abreast._parallel.parallelize import parallelize as parallelize
+    from abreast._script.lead import is_lead as is_lead
+    from abreast._script.lead import lead_only as lead_only
     from abreast._user_rules import rule as rule
     from abreast._virtual.simulation import simulate as simulate
 
 _HOMES = {
+    "DataParallel": "abreast._parallel.data_parallel",
     "check": "abreast._diagnose.model",
     "explain": "abreast._explain",
+    "is_lead": "abreast._script.lead",
+    "lead_only": "abreast._script.lead",
+    "parallelize": "abreast._parallel.parallelize",
+    "plan": "abreast._memory.function",
     "simulate": "abreast._virtual.simulation",
     "rule": "abreast._user_rules",
     "whole": "abreast._explain",

@@ -8,7 +8,7 @@ import torch
 from support import assert_same, splitting
 from torch import nn
 
-from abreast._script.data_parallel import transparent_data_parallel
+from abreast._parallel.data_parallel import transparent_data_parallel
 from abreast._split.tensor import is_split
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() > 1, reason="a rank sees at most one card")

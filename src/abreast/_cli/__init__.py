@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from abreast._cli import check, run
+from abreast._cli import check, plan, run, verify
 from abreast._errors import UsageError
 from abreast._frames import printable
 
@@ -20,8 +20,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="abreast", description="Your one-GPU training script, on N GPUs, with the same answer.")
     parser.add_argument("--version", action="version", version=f"abreast {version('abreast')}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    run.add_to(commands)
-    check.add_to(commands)
+    for command in (run, verify, check, plan):
+        command.add_to(commands)
     try:
         options = parser.parse_args(arguments)
         return int(options.command(options))

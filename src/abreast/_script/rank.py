@@ -15,8 +15,8 @@ import torch
 
 from abreast._devices.ranks import Ranks
 from abreast._explain import explain
+from abreast._parallel.data_parallel import transparent_data_parallel
 from abreast._patching import patched
-from abreast._script.data_parallel import transparent_data_parallel
 from abreast._script.execution import end_with, execute, exit_status
 from abreast._script.job import Job, log_path
 from abreast._script.one_process_view import hidden_launcher, lead_streams

@@ -1,0 +1,1 @@
+"""Several cards from one process."""
