@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from abreast._memory.function import plan as plan
     from abreast._parallel.data_parallel import DataParallel as DataParallel
     from abreast._parallel.parallelize import parallelize as parallelize
-    from abreast._script.lead import is_lead as is_lead
-    from abreast._script.lead import lead_only as lead_only
+    from abreast._unison.lead import is_lead as is_lead
+    from abreast._unison.lead import lead_only as lead_only
     from abreast._user_rules import rule as rule
     from abreast._virtual.simulation import simulate as simulate
 
@@ -19,8 +19,8 @@ _HOMES = {
     "DataParallel": "abreast._parallel.data_parallel",
     "check": "abreast._diagnose.model",
     "explain": "abreast._explain",
-    "is_lead": "abreast._script.lead",
-    "lead_only": "abreast._script.lead",
+    "is_lead": "abreast._unison.lead",
+    "lead_only": "abreast._unison.lead",
     "parallelize": "abreast._parallel.parallelize",
     "plan": "abreast._memory.function",
     "simulate": "abreast._virtual.simulation",

@@ -1,7 +1,8 @@
 """Temporary changes to other people's modules and classes."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 _ABSENT = object()
 
@@ -20,3 +21,14 @@ def patched(owner: object, **attributes: object) -> Iterator[None]:
                 delattr(owner, name)
             else:
                 setattr(owner, name, value)
+
+
+@contextmanager
+def patched_everywhere(stock: object, replacement: object) -> Iterator[None]:
+    """Replace a function under every name that the standard library keeps it by, as tarfile and bz2 do with `open`."""
+    with ExitStack() as stack:
+        for name, module in list(sys.modules.items()):
+            if name.partition(".")[0] in sys.stdlib_module_names and name != "_io":  # the import system uses that one
+                names = [key for key, value in vars(module).items() if value is stock]
+                stack.enter_context(patched(module, **dict.fromkeys(names, replacement)))
+        yield

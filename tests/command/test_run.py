@@ -15,8 +15,8 @@ from abreast._script.launch import place_ranks
 
 ORDINARY = """
     import atexit, io, json, os, pathlib, random, sys, tempfile
-    import numpy, torch
-    import neighbour
+    import neighbour, numpy, torch
+    from abreast._split.session import Session
 
     class Net(torch.nn.Linear):
         def describe(self):
@@ -26,7 +26,7 @@ ORDINARY = """
     facts["launcher"] = [name for name in os.environ if "RANK" in name or "WORLD" in name or "ELASTIC" in name]
     facts["initialised"] = torch.distributed.is_initialized()
     unseeded = [random.random(), numpy.random.rand(), torch.rand(()).item(), list(set("abcdefgh"))]
-    pathlib.Path(f"draws-{os.getpid()}").write_text(repr(unseeded))
+    facts["draws"] = Session.current and Session.current.devices.exchange(repr(unseeded))
 
     torch.manual_seed(0)
     model = torch.nn.DataParallel(Net(4, 3).double(), device_ids=[0, 1])
@@ -101,7 +101,7 @@ def test_output_appears_once_and_as_on_one_device(ordinary):
 
 
 def test_unseeded_ranks_draw_alike(ordinary):
-    draws = [path.read_text() for path in ordinary[0].glob("draws-*")]
+    draws = ordinary[2]["draws"]
     assert len(draws) == 3
     assert len(set(draws)) == 1
 

@@ -10,6 +10,7 @@ import scenarios
 import torch
 from support import ON_CPU, assert_same, run_command, splitting
 
+from abreast._devices.network import Network
 from abreast._script.job import Job, Program
 from abreast._script.launch import launch
 
@@ -54,7 +55,7 @@ def on_cards(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.setenv("PYTHONPATH", with_tests_on_path(os.environ)["PYTHONPATH"])
-        job = Job(Program(scenarios.__file__, ("cuda",)), 2, (cards[0], cards["NCCL" in request.param]))
+        job = Job(Program(scenarios.__file__, ("cuda",)), Network((2,)), (cards[0], cards["NCCL" in request.param]))
         assert launch(job) == 0
     return outcomes_in(folder, 2)
 

@@ -5,9 +5,8 @@ from typing import Any
 
 from abreast._cli.program import add_program_arguments, program_of
 from abreast._errors import UsageError
+from abreast._script.cluster import place_of
 from abreast._script.job import Job
-
-_VIRTUAL_RANKS = 2
 
 
 def add_to(commands: Any) -> None:
@@ -15,13 +14,17 @@ def add_to(commands: Any) -> None:
         "run",
         help="run a script on N devices",
         description="Run an unmodified one-device script on N devices. Its batch size is the global one.",
-        usage="abreast run [-n N] [--one-process] [--simulate] [--same-dropout] (script.py | -m module) [args ...]",
+        usage="abreast run [-n N] [--one-process] [--simulate] [--same-dropout]\n"
+        "                   [--nnodes M --node-rank K --master HOST:PORT] (script.py | -m module) [args ...]",
         allow_abbrev=False,
     )
-    parser.add_argument("-n", type=int, help="how many ranks (default: the visible GPUs, or 2 on the CPU)")
+    parser.add_argument("-n", type=int, help="how many ranks on this node (default: the visible GPUs, or 2 on the CPU)")
     parser.add_argument("--one-process", action="store_true", help="drive all the devices from one process")
     parser.add_argument("--simulate", action="store_true", help="give each rank a virtual GPU, and no real one")
     parser.add_argument("--same-dropout", action="store_true", help="draw one device's dropout masks; slower")
+    parser.add_argument("--nnodes", type=int, metavar="M", help="how many machines run this same command")
+    parser.add_argument("--node-rank", type=int, metavar="K", help="which of them this is, from 0")
+    parser.add_argument("--master", metavar="HOST:PORT", help="node 0's address, and a free port there")
     add_program_arguments(parser)
     parser.set_defaults(command=run)
 
@@ -31,12 +34,18 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError(f"-n {options.n} leaves no rank to run the script: use -n 1 or more.")
     program = program_of(options, "run")
 
+    place = place_of(options.nnodes, options.node_rank, options.master)
+    if options.one_process and place is not None:
+        raise UsageError("--one-process drives the cards of one machine: leave it out to run on several nodes.")
     if options.one_process:
         from abreast._parallel.script import run_in_one_process
 
         return run_in_one_process(program, options.n, simulate=options.simulate, same_dropout=options.same_dropout)
 
     from abreast._script.launch import launch, place_ranks  # imports torch, which takes seconds
+    from abreast._script.rendezvous import network_of
 
-    ranks, cards = (options.n or _VIRTUAL_RANKS, ()) if options.simulate else place_ranks(options.n)
-    return launch(Job(program, ranks, cards, same_dropout=options.same_dropout, simulate=options.simulate))
+    ranks, cards = place_ranks(options.n, place, simulate=options.simulate)
+    flags = {"--simulate": options.simulate, "--same-dropout": options.same_dropout}
+    network = network_of(place, ranks, program, {**flags, "the presence of GPUs": bool(cards)})
+    return launch(Job(program, network, cards, same_dropout=options.same_dropout, simulate=options.simulate))

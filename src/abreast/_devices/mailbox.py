@@ -7,10 +7,10 @@ in each layer.
 import mmap
 import os
 import struct
-import time
 import zlib
 from collections.abc import Callable
 from pathlib import Path
+from time import monotonic, sleep
 
 MOST_BYTES = 1 << 16
 _HEADER = struct.Struct("qqI")  # the round, the letter's length, its checksum
@@ -21,9 +21,12 @@ _SPIN_SECONDS = 0.02
 class Mailbox:
     """Each rank has two slots, used in turn: nobody starts a round before all have read the last but one."""
 
-    def __init__(self, path: Path, rank: int, count: int) -> None:
+    def __init__(self, path: Path, rank: int, count: int, while_waiting: Callable[[], None]) -> None:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT)
         try:
+            # A page that a full disk cannot back would be a bus error, and days into the job.
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(descriptor, 2 * rank * _SLOT, 2 * _SLOT)
             os.ftruncate(descriptor, 2 * count * _SLOT)
             self._memory = mmap.mmap(descriptor, 0)
         finally:
@@ -31,6 +34,7 @@ class Mailbox:
         self._rank = rank
         self._count = count
         self._round = 0
+        self._while_waiting = while_waiting
 
     def exchange(self, letter: bytes) -> list[bytes]:
         """Every rank's letter, once all have posted theirs."""
@@ -41,20 +45,18 @@ class Mailbox:
         return [letter if rank == self._rank else self._receive(rank) for rank in range(self._count)]
 
     def _receive(self, rank: int) -> bytes:
-        at, pause = self._slot(rank), _pauses()
+        at, sleep_from = self._slot(rank), monotonic() + _SPIN_SECONDS
         while True:
             posted, length, checksum = _HEADER.unpack_from(self._memory, at)
             if posted == self._round:
                 letter = self._memory[at + _HEADER.size : at + _HEADER.size + length]
                 if zlib.crc32(letter) == checksum:  # some processors show the header before the letter
                     return letter
-            pause()
+            if monotonic() < sleep_from:
+                os.sched_yield()
+            else:
+                self._while_waiting()
+                sleep(0.0005)
 
     def _slot(self, rank: int) -> int:
         return (2 * rank + self._round % 2) * _SLOT
-
-
-def _pauses() -> Callable[[], None]:
-    """Give way to other threads at first, and sleep once the wait is long."""
-    sleep_from = time.monotonic() + _SPIN_SECONDS
-    return lambda: os.sched_yield() if time.monotonic() < sleep_from else time.sleep(0.0005)

@@ -1,14 +1,14 @@
 """One process for each device. Each runs the whole script, and holds one part."""
 
+import contextlib
 import datetime
 import os
 import pickle
-import sys
 import threading
-import time
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from time import monotonic, sleep
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -16,17 +16,27 @@ import torch.distributed as dist
 from torch import Tensor
 
 from abreast import _torch
+from abreast._devices.decisions import Decisions
+from abreast._devices.fingerprints import Fingerprints, checksum, has_fingerprint
 from abreast._devices.interface import Devices
-from abreast._devices.ledger import RUNNING, Ledger, Note
+from abreast._devices.ledger import RUNNING, Field, Ledger, Note
+from abreast._devices.links import star
 from abreast._devices.mailbox import MOST_BYTES, Mailbox
+from abreast._devices.network import Network
 from abreast._frames import user_line
 from abreast._torch.modes import no_dispatch_modes
 
 T = TypeVar("T")
 
-# The launcher ends a job whose ranks have died or parted, so a rank that waits is waiting for a slow one.
+# The launcher ends a job whose ranks have died, stalled or parted, so a rank that waits is waiting for a slow one.
 _PATIENCE = datetime.timedelta(days=30)
+_GLANCE = datetime.timedelta(seconds=0.2)
 _SECONDS_FOR_LAUNCHER = 10
+_MOST_CALL_OFFS = 20
+
+
+class CalledOff(SystemExit):
+    """Unwinds the lead's script, through its `finally` blocks, when the job cannot go on."""
 
 
 def ledger_path(folder: Path) -> Path:
@@ -40,32 +50,47 @@ def kernel_failure_path(folder: Path, rank: int) -> Path:
 class Ranks(Devices):
     """The groups are not registered with `torch.distributed`, which therefore looks uninitialised to the script."""
 
-    def __init__(self, folder: Path, rank: int, count: int, *, nccl: bool, description: str) -> None:
+    def __init__(self, folder: Path, rank: int, network: Network, *, nccl: bool, description: str) -> None:
+        count = network.ranks
         super().__init__(count, (rank,), description)
         self.rank = rank
+        self.network = network
+        self.folder = folder
         self.varying_device = "cuda" if torch.cuda.is_available() else None
-        self._folder = folder
+        self.is_alone = False  # whether the main thread is doing something that the other ranks are not
+        self.has_left = False  # whether its script has ended, or been called off
+        self.is_in_collective = False  # whether it waits in one, which a signal must not tear it out of
+        self.before_collective: Callable[[], None] = lambda: None
+        self.ledger = Ledger(ledger_path(folder))
+        self.fingerprints = Fingerprints(self.exchange)
         self._process = os.getpid()
-        self._ledger = Ledger(ledger_path(folder))
-        self._mailbox = Mailbox(folder / "mail", rank, count)
-        store = dist.FileStore(str(folder / "store"), count)
+        self._call_offs = 0
+        self._mailbox = None if network.has_nodes else Mailbox(folder / "mail", rank, count, self._leave_if_called_off)
+        store = network.store(folder)
+        links = star(dist.PrefixStore("ranks", store), rank, range(count), network.address, network.secret)
+        self.decisions = Decisions(rank, links, self.ledger)
         groups: Any = dist
         self._on_cpu = self._on_card = groups.ProcessGroupGloo(dist.PrefixStore("cpu", store), rank, count, _PATIENCE)
         if nccl:
             self._on_card = groups.ProcessGroupNCCL(dist.PrefixStore("cuda", store), rank, count, _PATIENCE)
 
     @property
+    def is_own_process(self) -> bool:
+        """False in a process that the script has forked."""
+        return os.getpid() == self._process
+
+    @property
     def can_meet(self) -> bool:
         """Whether the other ranks pass this point in the same order. On CUDA, backward has a thread of its own."""
         in_step = threading.current_thread() is threading.main_thread() or _torch.backward_id() >= 0
-        return in_step and os.getpid() == self._process
+        return in_step and not self.is_alone and self.is_own_process
 
     def all_reduce(self, parts: Sequence[Tensor]) -> Callable[[], object]:
         if parts[0].is_meta:
             return lambda: None
         part = torch.view_as_real(parts[0]) if parts[0].is_complex() else parts[0]
         number = self._note(f"sum {part.numel()} {part.dtype}")
-        if part.is_cpu and 0 < part.nbytes <= MOST_BYTES:
+        if self._fits_mail(part):
             torch.sum(self._mail(number, part), 0, out=part)
             return lambda: None
         return self._start(number, part, lambda group: group.allreduce([part]))
@@ -77,7 +102,7 @@ class Ranks(Devices):
         number = self._note(f"gather {lengths} {own.dtype}")
         if len(own) < longest:  # gloo takes only equal lengths
             own = torch.cat([own, own.new_zeros(longest - len(own))])
-        if own.is_cpu and 0 < own.nbytes <= MOST_BYTES:
+        if self._fits_mail(own):
             pieces = list(self._mail(number, own))
         else:
             pieces = [torch.empty_like(own) for _ in lengths]
@@ -95,67 +120,125 @@ class Ranks(Devices):
         lengths = self.all_gather([own.new_tensor([len(own)], dtype=torch.int64)], [1] * self.count)
         return [pickle.loads(piece.numpy().tobytes()) for piece in self.all_gather([own], list(map(int, lengths)))]
 
+    def broadcast(self, data: bytes | None, source: int) -> bytes:
+        """What the rank `source` gives."""
+        lengths = self.all_gather([torch.tensor([len(data or b"")], device="cpu")], [1] * self.count)
+        memory = torch.frombuffer(bytearray(data or int(lengths[source])), dtype=torch.uint8)
+        number = self._note(f"broadcast from {source}")
+        if self._fits_mail(memory):
+            memory = self._mail(number, memory)[source]
+        else:
+            self._start(number, memory, lambda group: group.broadcast(memory, source))()
+        return memory.numpy().tobytes()
+
+    def scatter(self, pieces: Sequence[Tensor], own: Tensor, source: int) -> None:
+        """Fill `own` with this rank's one of the equally long `pieces`, which only `source` gives."""
+        number = self._note(f"scatter {len(own)} from {source}")
+        self._start(number, own, lambda group: group.scatter(own, list(pieces), source))()
+
+    def note_values(self, tensor: Tensor, *, is_first: bool) -> None:
+        if has_fingerprint(tensor) and is_first:
+            self.digest += checksum(tensor)
+        elif has_fingerprint(tensor) and self.can_meet:
+            self.fingerprints.add(tensor, "inputs")
+
     def kernel_failed(self, operator: str, error: Exception) -> None:
         # If the script catches an error that only this rank had, the next collective ends the job.
         self.digest += 1
         text = f"{user_line()}: {operator} raised {type(error).__name__}: {error}"
-        kernel_failure_path(self._folder, self.rank).write_text(text, errors="replace")
+        with contextlib.suppress(OSError):  # a full disk must not take the place of the script's error
+            kernel_failure_path(self.folder, self.rank).write_text(text, errors="replace")
 
     def finish(self, status: int) -> bool:
         """Wait until every rank has ended or gone another way. Returns whether all ended alike."""
-        number = self._ledger.write(self.rank, Note(0, status, ""))
-        deadline = time.monotonic() + _SECONDS_FOR_LAUNCHER if status and self.rank == 0 else float("inf")
-        while time.monotonic() < deadline:
-            ended = self._ledger.endings()
-            if all(rank in ended or self._ledger.latest(rank) >= number for rank in range(self.count)):
+        self.has_left = True
+        number = self.ledger.write(self.rank, Note(0, status, ""))
+        deadline = monotonic() + _SECONDS_FOR_LAUNCHER if status and self.rank == 0 else float("inf")
+        while monotonic() < deadline and not self.ledger.is_called_off:
+            ended = self.ledger.endings()
+            if all(rank in ended or self.ledger.latest(rank) >= number for rank in range(self.count)):
                 break
-            time.sleep(0.005)
-        agreed = len(self._ledger.read(number)) == self.count and self._ledger.agrees(number)
+            sleep(0.005)
+        agreed = len(self.ledger.read(number)) == self.count and self.ledger.agrees(number)
         if agreed and self._on_card is not self._on_cpu:
             self._on_card.shutdown()
         return agreed
 
+    def leave(self) -> NoReturn:
+        """Stop the script, now that the launcher has called the job off and has said why."""
+        self.has_left = True
+        self._call_offs += 1
+        if self.rank or self._call_offs > _MOST_CALL_OFFS:  # a bare `except` in a loop would go on for ever
+            os._exit(1)
+        self.ledger.put(self.rank, Field.INTERRUPTED, self.ledger.get(self.rank, Field.INTERRUPTED) + 1)
+        raise CalledOff(1)
+
+    def _leave_if_called_off(self) -> None:
+        if self.ledger.is_called_off:
+            self.leave()
+
     def _note(self, collective: str) -> int:
         line = user_line()
+        if self.is_alone and threading.current_thread() is threading.main_thread():
+            raise RuntimeError(
+                f"{line}: a split tensor was read by the lead alone, which cannot gather its parts. "
+                "Pass it to the lead_only function as an argument."
+            )
         if not self.can_meet:
             raise RuntimeError(
                 f"{line}: a split tensor was read in another thread or a worker process, where its parts cannot be "
                 "gathered. Hand over abreast.whole(tensor), or tensor.item(), from the main thread."
             )
+        self._leave_if_called_off()
+        self.before_collective()
+        self.is_in_collective = True
         self.digest = zlib.crc32(f"{self.digest} {collective}".encode())
-        return self._ledger.write(self.rank, Note(self.digest, RUNNING, f"{line.file}:{line.number}"))
+        return self.ledger.write(self.rank, Note(self.digest, RUNNING, f"{line.file}:{line.number}"))
 
     def _check(self, number: int) -> None:
-        if not self._ledger.agrees(number):
-            _give_up("the ranks have parted")
+        if not self.ledger.agrees(number):
+            self._give_up("the ranks have parted")
+        self.is_in_collective = False
+
+    def _fits_mail(self, tensor: Tensor) -> bool:
+        return self._mailbox is not None and tensor.is_cpu and 0 < tensor.nbytes <= MOST_BYTES
 
     def _mail(self, number: int, own: Tensor) -> Tensor:
         """Every rank's flat tensor, stacked."""
+        assert self._mailbox is not None
         letters = self._mailbox.exchange(own.view(torch.uint8).numpy().tobytes())
         self._check(number)
         return torch.frombuffer(bytearray().join(letters), dtype=own.dtype).view(self.count, *own.shape)
 
     def _start(self, number: int, tensor: Tensor, collective: Callable[[Any], Any]) -> Callable[[], None]:
+        group = self._on_card if tensor.is_cuda else self._on_cpu
         try:
-            group = self._on_card if tensor.is_cuda else self._on_cpu
             with no_dispatch_modes():  # gloo's threads would inherit those of virtual GPUs
                 work = collective(group)
         except RuntimeError as error:
-            _give_up(f"a collective could not start: {error}")
+            self._give_up(f"a collective could not start: {error}")
+        self.is_in_collective = False
 
         def wait() -> None:
+            self.is_in_collective = True
+            # gloo would wait for ever on a link that is cut. NCCL's `wait` only orders streams.
+            while group is self._on_cpu and not work.is_completed():
+                self._leave_if_called_off()
+                with contextlib.suppress(RuntimeError):
+                    work.wait(_GLANCE)
             try:
                 work.wait()
             except RuntimeError as error:
-                _give_up(f"a collective failed: {error}")
+                self._give_up(f"a collective failed: {error}")
             self._check(number)
 
         return wait
 
-
-def _give_up(message: str) -> NoReturn:
-    """The script must not catch this and go on alone. The launcher usually knows the cause, and ends the job first."""
-    sys.stdout.flush()
-    time.sleep(_SECONDS_FOR_LAUNCHER)
-    print(f"abreast: {user_line()}: {message}", file=sys.stderr, flush=True)
-    os._exit(1)
+    def _give_up(self, message: str) -> NoReturn:
+        """The script must not go on alone. The launcher usually knows the cause, and calls the job off."""
+        deadline = monotonic() + _SECONDS_FOR_LAUNCHER
+        while monotonic() < deadline:
+            self._leave_if_called_off()
+            sleep(0.01)
+        os.write(2, f"abreast: {user_line()}: {message}\n".encode(errors="replace"))
+        os._exit(1)

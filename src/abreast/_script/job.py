@@ -1,15 +1,23 @@
 """What the launcher tells its ranks."""
 
+import hashlib
 import importlib.util
 import pickle
-import secrets
+import signal
 import sys
-from dataclasses import dataclass, field
+import zlib
+from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from abreast._errors import UsageError
 from abreast._frames import printable
+
+if TYPE_CHECKING:
+    from abreast._devices.network import Network
+
+PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
 @dataclass(frozen=True)
@@ -37,23 +45,30 @@ class Program:
 @dataclass(frozen=True)
 class Job:
     program: Program
-    ranks: int
-    cards: tuple[str, ...] = ()  # each rank's CUDA_VISIBLE_DEVICES, or none at all for ranks on the CPU
+    network: "Network"
+    cards: tuple[str, ...] = ()  # the CUDA_VISIBLE_DEVICES of each rank of this node, or none for ranks on the CPU
     same_dropout: bool = False
     simulate: bool = False  # each rank has one virtual card, and no real one
-    seed: int = field(default_factory=lambda: secrets.randbits(32))  # for a script that sets none
+
+    @property
+    def ranks(self) -> int:
+        return self.network.ranks
+
+    @property
+    def seed(self) -> int:
+        """For a script that sets none."""
+        return zlib.crc32(hashlib.sha256(self.network.secret).digest())
 
     @property
     def uses_nccl(self) -> bool:
         """NCCL refuses two ranks on one card."""
-        return len(set(self.cards)) == self.ranks > 1
+        return self.ranks > 1 and len(set(self.cards)) == len(self.cards) > 0
 
     @property
     def description(self) -> str:
-        if self.simulate:
-            return f"{self.ranks} ranks on virtual GPUs"
-        cards = len(set(self.cards))
-        return f"{self.ranks} ranks on {f'{cards} GPU' + 's' * (cards > 1) if cards else 'the CPU'}"
+        cards = self.ranks if self.uses_nccl else len(set(self.cards))
+        devices = "virtual GPUs" if self.simulate else f"{cards} GPU{'s' * (cards > 1)}" if cards else "the CPU"
+        return f"{self.ranks} ranks on {devices}" + f", in {len(self.network.counts)} nodes" * self.network.has_nodes
 
     def save(self, folder: Path) -> None:
         (folder / "job").write_bytes(pickle.dumps(self))

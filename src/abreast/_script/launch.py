@@ -3,10 +3,9 @@
 import contextlib
 import os
 import signal
-import socket
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from subprocess import Popen
 from typing import Any
@@ -17,81 +16,126 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_pr
 from abreast._devices.ledger import Ledger
 from abreast._devices.ranks import ledger_path
 from abreast._errors import UsageError
-from abreast._script.job import Job
+from abreast._script.cluster import Place, interface_of
+from abreast._script.health import stall_seconds
+from abreast._script.job import PASSED_ON, Job
+from abreast._script.relay import Relay
 from abreast._script.supervision import Supervisor
+from abreast._unison.unfinished import clear_up
 
 _RANKS_WITHOUT_CARDS = 2
-_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
-def place_ranks(wanted: int | None) -> tuple[int, tuple[str, ...]]:
-    """How many ranks to start, and the card of each."""
-    count = torch.cuda.device_count()
+def place_ranks(
+    wanted: int | None, place: Place | None = None, *, simulate: bool = False
+) -> tuple[int, tuple[str, ...]]:
+    """How many ranks this launcher starts, and the card of each."""
+    count, neighbours = 0 if simulate else torch.cuda.device_count(), place.on_machine if place else 1
     if not count:
-        return wanted or _RANKS_WITHOUT_CARDS, ()
+        return wanted or (_RANKS_WITHOUT_CARDS if place is None or not place.is_found else 1), ()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [name.strip() for name in visible.split(",")] if visible else [str(index) for index in range(count)]
+    if place is not None and count >= neighbours > 1:  # with fewer, the scheduler has handed the cards out already
+        count //= neighbours
+        names = names[place.index_on_machine * count :]
     if wanted is not None and wanted > count:
         raise UsageError(
             f"-n {wanted} needs {wanted} GPUs and only {count} can be seen: use -n {count}, "
             'or set CUDA_VISIBLE_DEVICES="" to put the ranks on the CPU.'
         )
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = [name.strip() for name in visible.split(",")] if visible else [str(index) for index in range(count)]
     return wanted or count, tuple(names[: wanted or count])
 
 
 def launch(job: Job) -> int:
-    """Run the job to its end. Returns its exit status."""
-    with tempfile.TemporaryDirectory(prefix="abreast-") as name:
+    """Run this node's share of the job to its end. Returns the job's exit status."""
+    limit = stall_seconds()
+    with tempfile.TemporaryDirectory(prefix="abreast-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
-        job.save(folder)
-        ledger = Ledger.create(ledger_path(folder), job.ranks)
-        with _started(job, folder) as processes:
-            return Supervisor(processes, ledger, folder).wait()
+        try:
+            job.save(folder)
+            ledger = Ledger.create(ledger_path(folder), job.ranks)
+        except OSError as error:
+            raise UsageError(
+                f"{folder.parent} cannot be written ({error.strerror}): make room, or set TMPDIR."
+            ) from None
+        with Relay(job.network, ledger, folder) as relay:
+            try:
+                with _started(job, folder) as processes:
+                    supervisor = Supervisor(processes, ledger, folder, relay, limit)
+                    with _passing_signals_on(processes, supervisor):
+                        return supervisor.wait()
+            finally:
+                clear_up(folder)
 
 
 @contextlib.contextmanager
-def _started(job: Job, folder: Path) -> Iterator[Sequence[Popen[Any]]]:
-    handlers = {number: signal.getsignal(number) for number in _PASSED_ON}
+def _started(job: Job, folder: Path) -> Iterator[dict[int, Popen[Any]]]:
+    handlers = {number: signal.getsignal(number) for number in PASSED_ON}
     # -P keeps the user's files from shadowing our imports, and -c leaves `__main__` empty for the script.
     command = ("-P", "-c", "__import__('abreast._script.rank', fromlist=['main']).main()", str(folder))
+    ranks = dict(enumerate(job.network.local_ranks))
     context: Any = start_processes(
         name="abreast",
         entrypoint=sys.executable,
-        args={rank: (*command, str(rank), str(os.getpid())) for rank in range(job.ranks)},
-        envs={rank: _environment(job, rank) for rank in range(job.ranks)},
+        args={local: (*command, str(rank), str(os.getpid())) for local, rank in ranks.items()},
+        envs={local: _environment(job, local) for local in ranks},
         logs_specs=DefaultLogsSpecs(log_dir=str(folder / "torchrun")),
     )
-    processes = [context.subprocess_handlers[rank].proc for rank in range(job.ranks)]
-
-    def pass_on(number: int, frame: object) -> None:
-        # Each rank has a session of its own, which the terminal's signals do not reach.
-        for process in processes:
-            process.send_signal(number)
-
+    processes = {rank: context.subprocess_handlers[local].proc for local, rank in ranks.items()}
     try:
-        for number, handler in handlers.items():
-            signal.signal(number, handler if handler is signal.SIG_IGN else pass_on)  # as under nohup
+        for number, handler in handlers.items():  # torchrun has set its own
+            signal.signal(number, handler)
         yield processes
     finally:
-        for process in processes:
+        for process in processes.values():
             if process.poll() != 0:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)  # with its DataLoader's workers
+                _signal_group(process, signal.SIGKILL)  # with its DataLoader's workers
                 process.wait()
+
+
+@contextlib.contextmanager
+def _passing_signals_on(processes: dict[int, Popen[Any]], supervisor: Supervisor) -> Iterator[None]:
+    """Each rank has a session of its own, which the terminal's signals do not reach."""
+
+    def pass_on(number: int, frame: object) -> None:
+        supervisor.signalled(number)
+        for process in processes.values():
+            # Ctrl-C is meant for the script's subprocesses too.
+            _signal_group(process, number) if number == signal.SIGINT else process.send_signal(number)
+
+    def suspend(number: int, frame: object) -> None:
+        for process in processes.values():
+            _signal_group(process, signal.SIGSTOP)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        for process in processes.values():
+            _signal_group(process, signal.SIGCONT)
+
+    ours = {**dict.fromkeys(PASSED_ON, pass_on), signal.SIGTSTP: suspend}
+    handlers = {number: signal.getsignal(number) for number in ours}
+    try:
+        for number, handler in handlers.items():
+            signal.signal(number, handler if handler is signal.SIG_IGN else ours[number])  # as under nohup
+        yield
+    finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
 
 
-def _environment(job: Job, rank: int) -> dict[str, str]:
+def _signal_group(process: Popen[Any], number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, number)
+
+
+def _environment(job: Job, local: int) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    loopback = "lo0" if "lo0" in dict(socket.if_nameindex()).values() else "lo"
     hash_seed = os.environ.get("PYTHONHASHSEED", "")
     environment = {
-        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // job.ranks)),
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // len(job.network.local_ranks))),
         "PYTHONHASHSEED": hash_seed if hash_seed.isdigit() else str(job.seed),  # sets must have one order
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
     }
+    if (interface := interface_of(job.network.address)) is not None:
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            environment[name] = os.environ.get(name, interface) if job.network.has_nodes else interface
     if job.ranks > 1:
         environment["TORCHDYNAMO_DISABLE"] = "1"  # compiled kernels would read a split tensor's memory directly
-    return {**environment, "CUDA_VISIBLE_DEVICES": job.cards[rank]} if job.cards else environment
+    return {**environment, "CUDA_VISIBLE_DEVICES": job.cards[local]} if job.cards else environment

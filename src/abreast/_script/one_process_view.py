@@ -1,12 +1,9 @@
-"""What makes N ranks look like one process: one set of streams, and no sign of a launcher."""
+"""The script, and the frameworks that it uses, find no sign of a launcher."""
 
-import io
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch.distributed as dist
 
@@ -14,37 +11,19 @@ from abreast._errors import UsageError
 from abreast._frames import user_line
 from abreast._patching import patched
 
-# A cluster may have set these for abreast's own process.
-_LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELASTIC_ERROR_FILE")
-
-
-class _NoInput(io.RawIOBase):
-    """Input reaches only the lead. An empty stream would let the others go on with other data."""
-
-    def readable(self) -> bool:
-        return True
-
-    def fileno(self) -> int:
-        return 0
-
-    def readinto(self, buffer: Any) -> NoReturn:
-        raise UsageError(f"{user_line()} reads standard input, which ranks cannot share: use a file or an argument.")
-
-
-@contextmanager
-def lead_streams(rank: int, log: Path) -> Iterator[None]:
-    """The other ranks' descriptors stay redirected, since a process still prints while it exits."""
-    if rank == 0:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(line_buffering=True)  # the launcher may have to kill this process
-        yield
-        return
-    for descriptor, path in enumerate([os.devnull, os.devnull, str(log)]):
-        opened = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND)
-        os.dup2(opened, descriptor)
-        os.close(opened)
-    with patched(sys, stdin=io.TextIOWrapper(io.BufferedReader(_NoInput()))):
-        yield
+# A cluster may have set these for abreast's own process. Lightning and Accelerate would take them for their own.
+_HIDDEN = (
+    *("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME", "MASTER_ADDR", "MASTER_PORT"),
+    *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"),
+)
+_HIDDEN_FAMILIES = ("TORCHELASTIC_", "OMPI_COMM_WORLD_", "MV2_COMM_WORLD_", "MPI_LOCAL", "PMI_", "PMIX_RANK")
+# A script may still ask Slurm for its job, and is then the only task of that.
+_ONE_TASK = {
+    **dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_GTIDS"), "0"),
+    **dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE", "SLURM_TASKS_PER_NODE"), "1"),
+    **dict.fromkeys(("SLURM_NNODES", "SLURM_JOB_NUM_NODES", "SLURM_STEP_NUM_NODES", "SLURM_STEP_NUM_TASKS"), "1"),
+    "SLURM_STEP_TASKS_PER_NODE": "1",
+}
 
 
 def _refuse_process_group(*args: object, **kwargs: object) -> NoReturn:
@@ -56,7 +35,9 @@ def _refuse_process_group(*args: object, **kwargs: object) -> NoReturn:
 
 @contextmanager
 def hidden_launcher() -> Iterator[None]:
-    hidden = {name: os.environ.pop(name) for name in _LAUNCHER_VARIABLES if name in os.environ}
+    names = [name for name in os.environ if name in _HIDDEN or name in _ONE_TASK or name.startswith(_HIDDEN_FAMILIES)]
+    hidden = {name: os.environ.pop(name) for name in names}
+    os.environ.update({name: _ONE_TASK[name] for name in names if name in _ONE_TASK})
     try:
         with (
             patched(dist, init_process_group=_refuse_process_group),
