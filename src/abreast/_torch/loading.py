@@ -1,6 +1,7 @@
 """The private side of `DataLoader`: an iterator that starts only some of its workers."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
@@ -83,6 +84,11 @@ def _in_turn(first: Callable[[], None], target: Callable[..., None], *args: Any)
     target(*args)
 
 
+def _forget_thread_pools() -> None:
+    """A process forked from a pool's thread would try to join that thread, itself, when it exits."""
+    threading._threading_atexits.clear()  # type: ignore[attr-defined]
+
+
 class _Loader:
     """A loader, but for some attributes."""
 
@@ -151,7 +157,8 @@ class _SharedIterator(dataloader._MultiProcessingDataLoaderIter):
                 queue = self._index_queues[number] = self._context.real.Queue()
                 queue.cancel_join_thread()
                 args = [queue if each is stand_in else each for each in absent.description["args"]]
-                self._workers[number] = self._context.real.Process(target=worker._worker_loop, args=args, daemon=True)
+                target = functools.partial(_in_turn, _forget_thread_pools, worker._worker_loop)
+                self._workers[number] = self._context.real.Process(target=target, args=args, daemon=True)
                 self._workers[number].start()
                 for task in stand_in.tasks:
                     queue.put(task)
@@ -159,7 +166,7 @@ class _SharedIterator(dataloader._MultiProcessingDataLoaderIter):
         if not self._has_shared:
             self._sharing = None
             signal_handling._remove_worker_pids(id(self))
-            signal_handling._set_worker_pids(id(self), tuple(each.pid for each in self._workers))
+            signal_handling._set_worker_pids(id(self), tuple(each.pid or 0 for each in self._workers))
 
 
 @contextmanager

@@ -45,7 +45,7 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(pickled))
         self._tensors = tensors
 
-    def persistent_load(self, number: Any) -> Tensor:
+    def persistent_load(self, number: int) -> Tensor:
         return self._tensors[number]
 
 

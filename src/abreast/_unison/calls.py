@@ -94,7 +94,8 @@ class Calls:
     def stack(self) -> tuple[Role | None, int]:
         """The role that the libraries between here and the user's code impose, and the stack's key."""
         frame: FrameType | None = sys._getframe(1)
-        role, is_settled, lines = None, False, []
+        role, is_settled = None, False
+        lines: list[int] = []
         while frame is not None and frame is not self._floor:
             code = self._codes.get(frame.f_code) or self._learn(frame)
             if not is_settled and (code.is_users or code.role is not None):

@@ -6,6 +6,7 @@ import functools
 import mmap
 import os
 import shutil
+import tempfile
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -236,12 +237,27 @@ class Files:
         of_os |= {name: self._looking(getattr(os, name)) for name in ("stat", "lstat", "access", "readlink", "statvfs")}
         of_os |= {"open": standing_for(os.open, self.open_descriptor), "chdir": self._entering(os.chdir)}
         of_shutil = {name: self._changing(getattr(shutil, name), *place) for name, place in _OF_SHUTIL.items()}
+        stock_unlink = os.unlink
         with contextlib.ExitStack() as stack:
             stack.enter_context(patched(os, **of_os, **listing_functions(self._disk)))
             stack.enter_context(patched(shutil, **of_shutil))
             stack.enter_context(patched_everywhere(self._open, standing_for(self._open, self.open)))
+            stack.enter_context(_in_defaults(tempfile._TemporaryFileCloser, stock_unlink, os.unlink))  # type: ignore[attr-defined]
             if not self._calls.is_lead:
                 stack.enter_context(patched(mmap, mmap=self._mapping_class()))
             stack.enter_context(register_optimizer_step_post_hook(self.keep_open_files))
             stack.callback(self.keep_open_files)  # Python closes what is still open when it exits
             yield
+
+
+@contextlib.contextmanager
+def _in_defaults(owner: type, stock: object, replacement: object) -> Iterator[None]:
+    """Replace a function that a class's methods hold as a default argument."""
+    before = {each: each.__defaults__ for each in vars(owner).values() if getattr(each, "__defaults__", None)}
+    for method, defaults in before.items():
+        method.__defaults__ = tuple(replacement if value is stock else value for value in defaults)
+    try:
+        yield
+    finally:
+        for method, defaults in before.items():
+            method.__defaults__ = defaults

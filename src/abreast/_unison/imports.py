@@ -52,5 +52,7 @@ def patching_imports(patchers: Sequence[tuple[str, Patcher]]) -> Iterator[None]:
         for name in dict(patchers).keys() & sys.modules.keys():
             finder.apply(name)
         sys.meta_path.insert(0, finder)
-        stack.callback(lambda: finder in sys.meta_path and sys.meta_path.remove(finder))
-        yield
+        try:
+            yield
+        finally:
+            sys.meta_path[:] = [each for each in sys.meta_path if each is not finder]

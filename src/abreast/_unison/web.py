@@ -42,7 +42,8 @@ class Requests:
         self._numbers = itertools.count()
 
     def patchers(self) -> list[tuple[str, Patcher]]:
-        return [("urllib.request", self._urllib), ("requests.adapters", self._requests), ("httpx", self._httpx)]
+        clients = [("urllib.request", self._urllib), ("requests.adapters", self._requests)]
+        return [*clients, ("httpx", self._httpx), ("httpx2", self._httpx)]
 
     def _once(self, method: str, send: Callable[[], _Exchange]) -> tuple[_Head, Any] | None:
         """The response's head and body, or None if this rank is to send the request as it would anyway."""
