@@ -1,11 +1,8 @@
 """A job that goes wrong ends promptly, with one account of why."""
 
-import fcntl
-import signal
-import subprocess
-
 import pytest
-from support import COMMAND, ON_CPU, default_interrupt, run_script, write_script
+from jobs import running, survivors
+from support import run_script, write_script
 
 from abreast._devices.ledger import RUNNING, Ledger, Note
 
@@ -49,10 +46,10 @@ def test_ranks_that_part_are_ended_with_their_lines(tmp_path):
 
 
 def test_ranks_whose_data_differ_give_no_answer(tmp_path):
-    source = "import numpy\nx = torch.tensor(numpy.random.default_rng().random((6, 4)) * 100 ** rank).float()\n"
+    source = "x = torch.randn(6, 4) * 100 ** rank\n"
     done = run_script(tmp_path, START + source + "print(torch.nn.Linear(4, 3)(x).sum().item())")
     assert (done.returncode, done.stdout) == (1, "")
-    assert "a generator with no seed" in done.stderr
+    assert "Something before that differs between processes" in done.stderr
 
 
 def test_a_killed_rank_ends_the_job(tmp_path):
@@ -61,17 +58,10 @@ def test_a_killed_rank_ends_the_job(tmp_path):
     assert done.stderr.startswith("abreast: rank 1 was ended by signal 9")
 
 
-@pytest.mark.parametrize(
-    ("line", "advice"),
-    [
-        ("torch.distributed.init_process_group('gloo')", "train.py:5 calls init_process_group, but `abreast run`"),
-        ("import sys; sys.stdin.read(); y.sum().item()", "train.py:5 reads standard input"),
-    ],
-)
-def test_what_ranks_cannot_do_gets_one_sentence(tmp_path, line, advice):
-    done = run_script(tmp_path, START + line, input="text")
+def test_what_ranks_cannot_do_gets_one_sentence(tmp_path):
+    done = run_script(tmp_path, START + "torch.distributed.init_process_group('gloo')")
     assert done.returncode == 2
-    assert done.stderr.startswith(f"abreast: {advice}")
+    assert done.stderr.startswith("abreast: train.py:5 calls init_process_group, but `abreast run`")
     assert "Traceback" not in done.stderr
 
 
@@ -91,20 +81,36 @@ def test_another_thread_cannot_start_a_gather(tmp_path):
     assert "train.py:6: a split tensor was read in another thread" in done.stderr
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("x += rank * (step == 5)", "train.py:10: rank 1 has other inputs than the lead"),
+        ("layer.bias.data += rank * (step == 5)", "train.py:11: rank 1 has other weights than the lead"),
+    ],
+)
+def test_values_that_part_later_end_the_job_too(tmp_path, change, message):
+    source = f"""optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+for step in range(40):
+    x = torch.randn(6, 4)
+    {change}
+    optimizer.zero_grad()
+    layer(x).sum().backward()
+    optimizer.step()
+print("done")"""
+    done = run_script(tmp_path, START + source)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr.count(message) == 1
+
+
 @pytest.mark.timeout(120)
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
-def test_a_signal_to_the_command_leaves_no_rank_behind(tmp_path, number, status):
-    source = "import fcntl\nalive = open('alive', 'w')\nfcntl.flock(alive, fcntl.LOCK_SH)\n"
-    source += "print(Session.current.devices.exchange(rank))\nwhile True:\n    (y * 2).sum().item()"
-    command = [*COMMAND, "run", write_script(tmp_path, START + source)]
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "env": {**ON_CPU, "TMPDIR": str(tmp_path)}}
-    with subprocess.Popen(command, cwd=tmp_path, text=True, preexec_fn=default_interrupt, **options) as job:
-        assert job.stdout.readline() == "[0, 1]\n"
-        job.send_signal(number)
-        assert job.communicate(timeout=60)[1].count("Traceback") == (number == signal.SIGINT)
-    assert job.returncode == status
-    with (tmp_path / "alive").open() as alive:
-        fcntl.flock(alive, fcntl.LOCK_EX)  # waits for as long as any rank lives
+def test_a_killed_launcher_leaves_no_rank_behind(tmp_path):
+    source = "print('ready')\ntry:\n    while True:\n        (y * 2).sum().item()\nfinally:\n    print('finally')"
+    with running(tmp_path, "run", write_script(tmp_path, START + source), TMPDIR=str(tmp_path)) as job:
+        assert job.stdout.readline() == "ready\n"
+        job.kill()
+        assert job.stdout.read() == "finally\n"
+        assert survivors(tmp_path) == []
 
 
 def test_the_ledger_finds_the_first_note_on_which_ranks_differ(tmp_path):

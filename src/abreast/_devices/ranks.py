@@ -191,6 +191,7 @@ class Ranks(Devices):
             )
         self._leave_if_called_off()
         self.before_collective()
+        self.digest += self.is_in_collective  # an error has torn this rank out of the last one
         self.is_in_collective = True
         self.digest = zlib.crc32(f"{self.digest} {collective}".encode())
         return self.ledger.write(self.rank, Note(self.digest, RUNNING, f"{line.file}:{line.number}"))

@@ -82,8 +82,10 @@ class Calls:
     @property
     def is_in_step(self) -> bool:
         """Whether this thread can take a decision with the other ranks."""
-        is_main = threading.get_ident() == self._main
-        return is_main and not (self.is_own or self.is_collecting or self._decisions.is_busy or self.ranks.has_left)
+        if threading.get_ident() != self._main or self.is_own or self.is_collecting or self._decisions.is_busy:
+            return False
+        # The script runs within a collective only if an error has torn it out, and left the others waiting there.
+        return not (self.ranks.has_left or self.ranks.is_in_collective)
 
     def here(self) -> Call:
         if self.is_own:
