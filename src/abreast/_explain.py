@@ -107,4 +107,4 @@ def whole(tensor: Tensor) -> Tensor:
 
     For code that reads a tensor's memory itself, such as a C++ extension. Every rank must call it.
     """
-    return gathered(tensor, Why("abreast.whole", Reason.ASKED)) if type(tensor) is SplitTensor else tensor
+    return gathered(tensor, Why("abreast.whole", Reason.ASKED)) if isinstance(tensor, SplitTensor) else tensor

@@ -83,9 +83,9 @@ def test_a_product_of_two_weights_stays_whole():
         assert type(weight(4, 2) @ weight(2, 4)) is torch.Tensor
 
 
-def test_a_tensor_subclass_keeps_its_class_and_the_report_says_why_it_ran_whole():
+def test_a_tensor_subclass_with_slots_keeps_its_class_and_the_report_says_why_it_ran_whole():
     class Image(torch.Tensor):
-        pass
+        __slots__ = ("spacing",)
 
     with splitting():
         assert type(nn.Linear(4, 2)(torch.randn(6, 4).as_subclass(Image))) is Image

@@ -256,7 +256,7 @@ def a_subclass_takes_over(x):
         pass
 
     results = x.as_subclass(Labelled) * 2, x + torch.ones(4).as_subclass(Labelled)
-    assert {type(result) for result in results} == {Labelled}
+    assert all(isinstance(result, Labelled) for result in results)
     return [result.as_subclass(torch.Tensor) for result in results]
 
 

@@ -37,6 +37,8 @@ def _describe(arguments: Iterable[Any], key: list[Any]) -> None:
             key.append(tuple)
         elif not isinstance(value, Tensor):
             key.append(kind)
+        elif isinstance(value, SplitTensor):
+            key += kind, value.split_layout, value.split_layout.held_as is None and value.split_storage.is_open  # type: ignore[attr-defined]
         elif value.layout is torch.strided and not value.is_nested:
             key.append((kind, value.shape, value.stride(), value.dtype, value.device))
         else:

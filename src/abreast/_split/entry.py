@@ -20,7 +20,7 @@ from abreast._split.plans.operands import Place
 from abreast._split.sites import Site
 from abreast._split.storage import RowStorage
 from abreast._split.tally import Reason, Why
-from abreast._split.tensor import SplitTensor, is_ordinary, wrap
+from abreast._split.tensor import SplitTensor, can_be_split, is_ordinary, wrap
 from abreast._virtual.simulation import seeing_cards
 
 if TYPE_CHECKING:
@@ -69,7 +69,8 @@ def _agreeing(session: "Session", call: Callable[..., Any]) -> Callable[..., Any
 def _handler(session: "Session", operator: Operator, entry: Entry) -> Callable[..., Any]:
     def handle(*args: Any, **kwargs: Any) -> Any:
         row = list(args)
-        with _torch.not_intercepting():
+        # A subclass's `__torch_function__` has seen this call already, and will give the result its class.
+        with _torch.not_intercepting(), _torch.without_subclass_functions():
             meeting = entry.meeting(*args)
             reason = Reason.NO_WEIGHT if meeting is None else _cut_input(session, operator, meeting, row)
             session.in_dropout = entry.has_dropout
@@ -88,8 +89,8 @@ def _count(session: "Session", operator: Operator, entry: Entry, args: Any, resu
     first = result[0] if isinstance(result, tuple) else result
     if first.is_nested or not (work := entry.work(result, *args)):
         return
-    if type(first) is not SplitTensor:
-        was_split = any(type(each) is SplitTensor for each in args)
+    if not isinstance(first, SplitTensor):
+        was_split = any(isinstance(each, SplitTensor) for each in args)
         session.tally.ran_whole(Why(operator.name, Reason.MIXES_ROWS if was_split or not reason else reason), work)
         return
     session.tally.split_work += work
@@ -101,10 +102,10 @@ def _cut_input(session: "Session", operator: Operator, meeting: Meeting, row: li
     """Put a split input into `row`, or say why not."""
     place = Place(meeting.position, meeting.within)
     x = place.get(row)
-    if type(x) is not SplitTensor or x.split_layout.axis not in meeting.axes:
+    if not isinstance(x, SplitTensor) or x.split_layout.axis not in meeting.axes:
         if (obstacle := _obstacle(session, x, meeting)) is not None:
             return obstacle
-        if type(x) is SplitTensor and x.split_layout.axis is not None and not meeting.along:
+        if isinstance(x, SplitTensor) and x.split_layout.axis is not None and not meeting.along:
             return None  # the operator's rule may have a use for this cut too
         site = session.sites.at(operator.name, meeting.weight, meeting.axes)
         axis = site.axis
@@ -127,8 +128,8 @@ def _cut_input(session: "Session", operator: Operator, meeting: Meeting, row: li
 
 
 def _obstacle(session: "Session", x: Tensor, meeting: Meeting) -> Reason | None:
-    usual = all(type(each) is SplitTensor or is_ordinary(each) for each in (x, meeting.weight))
-    usual = usual and type(x) in (Tensor, nn.Parameter, SplitTensor) and not x.is_meta
+    usual = all(isinstance(each, SplitTensor) or is_ordinary(each) for each in (x, meeting.weight))
+    usual = usual and (type(x) is nn.Parameter or can_be_split(type(x))) and not x.is_meta
     traced = _torch.transforms_are_active() or torch.jit.is_tracing() or torch.compiler.is_compiling()
     # A DataLoader's worker inherits the handlers, and has no part in collectives.
     if not usual or traced or os.getpid() != session.process:
@@ -142,7 +143,7 @@ def _cut_like(x: SplitTensor, state: Tensor, axis: int) -> Tensor:
     """Recurrent kernels add into their product with the state in place, so a whole state would gather the input."""
     layout = x.split_layout
     assert layout.cut is not None
-    fits = type(state) is SplitTensor and (state.split_layout.axis, state.split_layout.cut) == (axis, layout.cut)
+    fits = isinstance(state, SplitTensor) and (state.split_layout.axis, state.split_layout.cut) == (axis, layout.cut)
     if fits or state.shape[axis : axis + 1] != (layout.cut.length,) or not state.numel():
         return state
     return cut_copy(layout.session, state, axis, layout.cut, x.split_storage.origin)  # type: ignore[attr-defined]
@@ -153,7 +154,9 @@ def _checksum(tensor: Tensor) -> int:
 
     It is coarse, since a kernel on a card may give each rank other last bits.
     """
-    if type(tensor) is SplitTensor or not (tensor.is_floating_point() or tensor.dtype in (torch.int32, torch.int64)):
+    if isinstance(tensor, SplitTensor) or not (
+        tensor.is_floating_point() or tensor.dtype in (torch.int32, torch.int64)
+    ):
         return 0
     elements = tensor.detach().reshape(-1)
     sample = elements[:: len(elements) // _SAMPLED + 1].double().abs()

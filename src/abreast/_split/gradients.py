@@ -61,7 +61,7 @@ class Gradients:
                 self._arrived(leaf, stand_in)
                 return args[0]
             result = plan(args, kwargs)
-            if type(result) is SplitTensor:
+            if isinstance(result, SplitTensor):
                 self._arrived(leaf, result)
             return result
 
@@ -107,7 +107,7 @@ class Gradients:
             bucket.start()
         for leaf in leaves.values():
             gradient = leaf.grad
-            if type(gradient) is not SplitTensor or gradient.requires_grad:
+            if not isinstance(gradient, SplitTensor) or gradient.requires_grad:
                 continue
             before, stand_in = set_aside.get(id(leaf), (None, None))
             if before is not None and stand_in is gradient:

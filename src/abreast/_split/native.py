@@ -51,7 +51,7 @@ def with_whole_arguments(function: Callable[..., Any], name: str) -> Callable[..
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        given = {id(leaf): leaf for leaf in _torch.tree_leaves((args, kwargs)) if type(leaf) is SplitTensor}
+        given = {id(leaf): leaf for leaf in _torch.tree_leaves((args, kwargs)) if isinstance(leaf, SplitTensor)}
         if not given:
             return function(*args, **kwargs)
         plain = {key: _Exposed.apply(tensor, why) for key, tensor in given.items()}

@@ -16,7 +16,7 @@ from abreast._split.gradients import Gradients
 from abreast._split.native import whole_for_native_code
 from abreast._split.sites import Sites
 from abreast._split.tally import Tally
-from abreast._split.tensor import data_property
+from abreast._split.tensor import as_subclass, data_property
 
 
 class Session:
@@ -36,7 +36,7 @@ class Session:
         """Cut whole inputs where they meet a weight. Tensors that were split stay usable afterwards."""
         with (
             patched(Session, current=self),
-            patched(Tensor, data=data_property),
+            patched(Tensor, data=data_property, as_subclass=as_subclass),
             register_optimizer_step_post_hook(self._after_step),
             _torch.intercepting(handlers(self)),
             whole_for_native_code(),

@@ -20,7 +20,7 @@ class Reason(Enum):
 
     ONE_ROW = "its input has a single row"
     NO_WEIGHT = "no weight has met its inputs"
-    UNUSUAL_INPUT = "its input is a tensor subclass, sparse, traced or transformed"
+    UNUSUAL_INPUT = "its input is sparse, traced, transformed, or of a tensor subclass that cannot be split"
     GATHERED_AT_ONCE = "its result was gathered when it was split"
 
     @property

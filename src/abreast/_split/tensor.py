@@ -19,7 +19,11 @@ from abreast import _torch
 from abreast._geometry import Window, blank_like
 from abreast._split.layout import Element, Layout, layout_of
 from abreast._split.storage import RowStorage, Storage, SumStorage
+from abreast._split.subclasses import blend, unblended
 from abreast._split.tally import Reason, Why
+
+_as_subclass = Tensor.as_subclass
+_alias = _torch.kernel(torch.ops.aten.alias.default)
 
 
 def _on_whole(name: str, *, shares_memory: bool) -> Callable[..., Any]:
@@ -67,7 +71,7 @@ class SplitTensor(Tensor):
             part.record_stream(s)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        text = repr(values(self, Why("print", Reason.LEAVES_TORCH)))
+        text = Tensor.__repr__(_in_class_of(self, values(self, Why("print", Reason.LEAVES_TORCH))))
         if self.grad_fn is not None:
             return _torch.with_suffix(text, f"grad_fn=<{type(self.grad_fn).__name__}>")
         return _torch.with_suffix(text, "requires_grad=True") if self.requires_grad else text
@@ -86,15 +90,37 @@ class SplitTensor(Tensor):
         return copy.deepcopy(plain, memo)
 
     def _as_leaf(self, why: Why) -> Tensor:
-        plain = values(self, why).detach().requires_grad_(self.requires_grad)
-        vars(plain).update(vars(self))
+        plain = _in_class_of(self, values(self, why).detach()).requires_grad_(self.requires_grad)
         # This is how `nn.Parameter` marks a tensor of a class that it does not know.
         return torch.nn.Parameter(plain, self.requires_grad) if vars(plain).pop("_is_param", False) else plain
 
     def as_subclass(self, cls: Any) -> Any:
-        return (
-            self if cls is Tensor else gathered(self, Why("Tensor.as_subclass", Reason.LEAVES_TORCH)).as_subclass(cls)
-        )
+        cls = unblended(cls)
+        is_bare = cls is Tensor or cls is SplitTensor
+        if is_bare and type(self) is SplitTensor:
+            return self
+        with _torch.without_subclass_functions():
+            kind = SplitTensor if is_bare else blend(cls, SplitTensor)
+            if kind is None:
+                return _as_subclass(gathered(self, Why("Tensor.as_subclass", Reason.LEAVES_TORCH)), cls)
+            alias = _alias(self)
+        alias.__class__ = kind
+        return alias
+
+
+def as_subclass(tensor: Tensor, cls: Any) -> Any:
+    """Stands in for `Tensor.as_subclass`, which would give a plain tensor the class of a split one, if asked to."""
+    if isinstance(tensor, SplitTensor):
+        return SplitTensor.as_subclass(tensor, cls)
+    return _as_subclass(tensor, Tensor if cls is SplitTensor else unblended(cls))
+
+
+def _in_class_of(tensor: SplitTensor, plain: Tensor) -> Tensor:
+    """`plain`, with the class and attributes that `tensor` would have if it were whole."""
+    if type(tensor) is not SplitTensor:
+        plain = _as_subclass(plain, unblended(type(tensor)))
+    vars(plain).update(vars(tensor))
+    return plain
 
 
 def wrap(
@@ -115,7 +141,12 @@ def wrap(
 
 def is_split(tensor: object) -> bool:
     """Whether one axis of this tensor is divided among the devices."""
-    return type(tensor) is SplitTensor and tensor.split_layout.axis is not None
+    return isinstance(tensor, SplitTensor) and tensor.split_layout.axis is not None
+
+
+def can_be_split(kind: type) -> bool:
+    """Whether a split tensor can pass for one of this class."""
+    return issubclass(kind, SplitTensor) or kind is Tensor or blend(kind, SplitTensor) is not None
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -138,7 +169,7 @@ def parts_of(tensor: SplitTensor) -> list[Tensor]:
 
 def values(tensor: Tensor, why: Why) -> Tensor:
     """A plain tensor with the whole values, outside autograd. To write to it, see `Storage.whole_was_written`."""
-    if type(tensor) is not SplitTensor:
+    if not isinstance(tensor, SplitTensor):
         return tensor
     layout = tensor.split_layout
     if 0 in layout.window.size:
@@ -153,9 +184,11 @@ def exposed(tensor: SplitTensor, why: Why) -> Tensor:
 
 
 def gathered(tensor: SplitTensor, why: Why) -> Tensor:
-    """A plain copy, through which gradients flow."""
-    values(tensor, why)  # so that the gather is put down to `why`, and not to `copy_`
-    return torch.empty_like(blank_like(tensor)).copy_(tensor)
+    """A whole copy, through which gradients flow."""
+    with _torch.without_subclass_functions():
+        values(tensor, why)  # so that the gather is put down to `why`, and not to `copy_`
+        plain = torch.empty_like(blank_like(tensor)).copy_(tensor)
+    return plain if type(tensor) is SplitTensor else _in_class_of(tensor, plain)
 
 
 def gather_within(pickled: object, why: Why) -> None:
@@ -191,10 +224,10 @@ def rebind_to_plain(tensor: SplitTensor, plain: Tensor) -> None:
 
 
 def _set_data(tensor: Tensor, data: Tensor) -> None:
-    if type(tensor) is not SplitTensor:
-        plain = exposed(data, Why("Tensor.data", Reason.WRITES_WHOLE)) if type(data) is SplitTensor else data
+    if not isinstance(tensor, SplitTensor):
+        plain = exposed(data, Why("Tensor.data", Reason.WRITES_WHOLE)) if isinstance(data, SplitTensor) else data
         _torch.data_property.__set__(tensor, plain)
-    elif type(data) is SplitTensor:
+    elif isinstance(data, SplitTensor):
         rebind(tensor, data)
     else:
         rebind_to_plain(tensor, data.detach())

@@ -24,6 +24,7 @@ _C: Any = torch._C
 
 make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 no_torch_function: Any = _C._disabled_torch_function_impl
+without_subclass_functions: Callable[[], Any] = _C.DisableTorchFunctionSubclass
 data_property: Any = _C.TensorBase.data
 transforms_are_active: Callable[[], bool] = _C._are_functorch_transforms_active
 share_storage: Callable[[Tensor, Tensor], None] = torch._functionalize_unsafe_set  # the first takes the second's
@@ -42,7 +43,7 @@ def has_own_dispatch(tensor: Tensor) -> bool:
 
 def with_suffix(printed: str, suffix: str) -> str:
     """Add an item to a printed tensor, and break the line where torch would."""
-    return str(torch._tensor_str._add_suffixes(printed[:-1], [suffix], len("tensor("), False))
+    return str(torch._tensor_str._add_suffixes(printed[:-1], [suffix], printed.index("(") + 1, False))
 
 
 def view_base(tensor: Tensor) -> Tensor:

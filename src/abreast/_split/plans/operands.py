@@ -77,7 +77,7 @@ def operands_of(names: Sequence[str], row: Sequence[Any]) -> Iterable[Operand]:
         )
         for within, item in items:
             if isinstance(item, Tensor):
-                layout = item.split_layout if type(item) is SplitTensor else None
+                layout = item.split_layout if isinstance(item, SplitTensor) else None
                 is_strided = item.layout is torch.strided and not item.is_nested
                 shape, stride = (tuple(item.shape), item.stride()) if is_strided else ((), ())
                 yield Operand(name, Place(position, within), shape, stride, layout)

@@ -4,6 +4,9 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
+from abreast import _torch
 from abreast._rules.notation import COMPOSITIONS
 from abreast._rules.operators import Call, Operator, aten
 from abreast._rules.pointwise import rule_of
@@ -24,12 +27,27 @@ _COPIES = (aten.clone, aten._to_copy)
 
 
 def make_plan(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan:
+    tensors = [each for each in _torch.tree_leaves([args, kwargs]) if isinstance(each, Tensor)]
+    if all(type(each) is Tensor or type(each).__torch_function__ is _torch.no_torch_function for each in tensors):
+        return _make_plan(operator, args, kwargs)
+    # A subclass's own code has had its turn above autograd, and must not meet the parts.
+    with _torch.without_subclass_functions():
+        plan = _make_plan(operator, args, kwargs)
+
+    def run(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        with _torch.without_subclass_functions():
+            return plan(args, kwargs)
+
+    return run
+
+
+def _make_plan(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan:
     if (composite := operator.composite_kernel) is not None:  # these arrive whole in inference mode
         return lambda args, kwargs: composite(*args, **kwargs)
     if operator.changes_shape:
         return functools.partial(reshape_in_place, operator)
     signature = Signature(operator, args, kwargs)
-    if operator.is_view and type(args[0]) is SplitTensor:
+    if operator.is_view and isinstance(args[0], SplitTensor):
         plan = view_plan(operator, args, kwargs)
     else:
         plan = _computing_plan(signature, Call(operator, args, kwargs), [*args, *kwargs.values()])

@@ -19,7 +19,7 @@ from abreast._split.tensor import SplitTensor, values, wrap
 
 def is_pending(value: object) -> bool:
     """Whether this is a floating-point sum whose terms can still be read."""
-    if type(value) is not SplitTensor or not isinstance(storage := value.split_storage, SumStorage):
+    if not isinstance(value, SplitTensor) or not isinstance(storage := value.split_storage, SumStorage):
         return False
     readable = value.dtype is storage.dtype and not value.split_layout.is_lazy
     return storage.is_open and readable and value.is_floating_point()
