@@ -115,10 +115,14 @@ def is_dense(size: Sequence[int], stride: Sequence[int]) -> bool:
     return all(n == 1 or a == b for n, a, b in zip(size, stride, packed(size, stride), strict=True))
 
 
+def densified(size: Sequence[int], stride: Sequence[int]) -> Window:
+    """A dense tensor of the same memory order. Strides that are dense already are kept, on axes of length 1 too."""
+    return Window(tuple(size), tuple(stride) if is_dense(size, stride) else packed(size, stride))
+
+
 def stretched(size: Sequence[int], stride: Sequence[int], axis: int, length: int) -> Window:
     """A dense tensor of the same memory order, with another length along an axis that has at least two rows."""
-    if not is_dense(size, stride):
-        stride = packed(size, stride)
+    stride = densified(size, stride).stride
     extent = size[axis] * stride[axis]
     scaled = tuple(step if step % extent else step // size[axis] * length for step in stride)
     return Window(resized(size, axis, length), scaled)

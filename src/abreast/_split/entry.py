@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from abreast import _torch
-from abreast._geometry import Cut, Window, is_dense, packed
+from abreast._geometry import Cut, densified
 from abreast._rules.entries import ENTRIES, VARYING, Entry, Meeting, is_weight
 from abreast._rules.operators import Operator, operator_of
 from abreast._split.layout import Element, cut_layout
@@ -34,7 +34,7 @@ def cut_copy(session: "Session", tensor: Tensor, axis: int, cut: Cut, origin: Si
     size, stride = tuple(tensor.shape), tensor.stride()
     if 0 in stride:
         stride = tuple(range(len(size), 0, -1))
-    window = Window(size, stride if is_dense(size, stride) else packed(size, stride))
+    window = densified(size, stride)
     layout = cut_layout(session, window, Element(tensor.dtype, tensor.device), axis, cut)
     parts = [torch.empty_strided(*each[:2], dtype=tensor.dtype, device=tensor.device) for each in layout.windows]
     bands: Any = layout.held_as
@@ -53,14 +53,17 @@ def _agreeing(session: "Session", call: Callable[..., Any]) -> Callable[..., Any
 
     def handle(*args: Any, **kwargs: Any) -> Any:
         result = call(*args, **kwargs)
+        if _torch.transforms_are_active():
+            return result
         for each in result if isinstance(result, tuple) else [result]:
-            if each is None or not (each.is_floating_point() and each.numel()) or _torch.transforms_are_active():
+            if each is None or not (each.is_floating_point() and each.numel()):
                 continue
             if is_ordinary(each) and each.device.type == session.devices.varying_device:
                 with _torch.beneath_autograd():
                     dense = each.contiguous()
                     session.devices.take_leads(dense)
-                    each.copy_(dense)
+                    if dense is not each:
+                        each.copy_(dense)
         return result
 
     return handle

@@ -70,9 +70,11 @@ def _computing_plan(signature: Signature, call: Call, row: Sequence[Any]) -> Pla
         axes = rule(call)
     except (IndexError, ValueError):  # the arguments are invalid, and the operator had better be the one to say so
         axes = None
-    choice = Reason.MIXES_ROWS if axes is None else choose(signature, call, axes)
-    if axes is None or isinstance(choice, Reason):
-        return _composed(signature, WholePlan(signature, choice if isinstance(choice, Reason) else Reason.MIXES_ROWS))
+    if axes is None:
+        return _composed(signature, WholePlan(signature, Reason.MIXES_ROWS))
+    choice = choose(signature, call, axes)
+    if isinstance(choice, Reason):
+        return _composed(signature, WholePlan(signature, choice))
 
     split = RowPlan(signature, axes, choice, WholePlan(signature, Reason.WRITES_WHOLE))
     if (draws := DROPOUT.find(operator)) is not None:

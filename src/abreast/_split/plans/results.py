@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from abreast._geometry import Cut, Window, is_dense, packed, resized, stretched
+from abreast._geometry import Cut, Window, densified, packed, resized, stretched
 from abreast._rules.notation import Held, Term
 from abreast._split.layout import Element, PerDevice, cut_layout, layout_of
 from abreast._split.plans.choice import Choice, axis_of
@@ -84,7 +84,7 @@ class Joiner:
 
     def _summed(self, size: tuple[int, ...], stride: tuple[int, ...], element: Element) -> Join:
         session, cut = self._session, self._choice.cut
-        window = Window(size, stride if is_dense(size, stride) else packed(size, stride))
+        window = densified(size, stride)
         layout = layout_of(session, window, element, None)
         idle = [slot for slot, device in enumerate(session.devices.held) if not cut.rows(device)]
 
