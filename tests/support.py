@@ -1,5 +1,6 @@
 """What many tests need: parts in one process, split copies, and the command."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import abreast
+from abreast._devices.cards import Cards
 from abreast._devices.one_process import OneProcess
 from abreast._geometry import Cut
 from abreast._split.entry import cut_copy
@@ -42,6 +44,18 @@ class CountingDevices(OneProcess):
 
 def splitting(parts=2, **options):
     return Session(CountingDevices(parts), **options).active()
+
+
+@contextlib.contextmanager
+def on_virtual_cards(count=2):
+    """New tensors are made on the first."""
+    with abreast.simulate(count), torch.device("cuda"):
+        yield
+
+
+def splitting_over_cards(count=2, **options):
+    """As `abreast run --one-process` does."""
+    return Session(Cards(range(count)), **options).active()
 
 
 def split(tensor, axis=0, bounds=None):

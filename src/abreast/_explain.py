@@ -1,5 +1,9 @@
 """What was split, and what was gathered and why."""
 
+import html
+import math
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -10,6 +14,8 @@ from abreast._split.tally import Reason, Why
 from abreast._split.tensor import SplitTensor, gathered
 
 _MOST_LINES = 5
+_MOST_ROWS = 20
+_COLUMNS = ("What", "Line", "Operator", "How much", "Why")
 _WORTH_A_LINE = 0.01  # of the work
 
 
@@ -35,27 +41,66 @@ class _WholeWork:
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """Prints as the report that ends `abreast run`."""
+    """Prints as the report that ends `abreast run`, and shows in a notebook as a table."""
 
     devices: int
     split_share: float
     gathers: tuple[Gather, ...]
     _whole: tuple[_WholeWork, ...]
     _headline: str
+    _whole_title: str = "Ran whole on every device"
 
     def __repr__(self) -> str:
         whole = [
-            f"{work.line}: {work.operator}, {work.share:.0%} of the work: {work.reason}"
+            f"{_named(work.line)}: {work.operator}, {work.share:.0%} of the work: {work.reason}"
             for work in self._whole
             if work.share >= _WORTH_A_LINE
         ]
         gathers = [
-            f"{Line(each.file, each.line)}: {each.operator}, {_size(each.bytes)} in "
-            f"{each.count} gather{'s' * (each.count != 1)}: {each.reason}"
+            f"{_named(Line(each.file, each.line))}: {each.operator}, {_amount(each)}: {each.reason}"
             for each in self.gathers
         ]
-        headline = self._headline + " Nothing was gathered." * (self.split_share > 0 and not gathers)
-        return "\n".join([headline, *_section("Ran whole on every device:", whole), *_section("Gathered:", gathers)])
+        return "\n".join([self._summary, *_section(f"{self._whole_title}:", whole), *_section("Gathered:", gathers)])
+
+    def _repr_html_(self) -> str:
+        rows = [("Split", "", "", f"{_percent(self.split_share)} of the work", "")]
+        rows += [
+            (self._whole_title, _named(work.line), work.operator, f"{work.share:.0%} of the work", work.reason)
+            for work in self._whole
+            if work.share >= _WORTH_A_LINE
+        ]
+        rows += [
+            ("Gathered", _named(Line(each.file, each.line)), each.operator, _amount(each), each.reason)
+            for each in self.gathers[:_MOST_ROWS]
+        ]
+        if (left_out := len(self.gathers) - _MOST_ROWS) > 0:
+            rows.append(("Gathered", "", "", f"and {left_out} smaller ones", ""))
+        head, body = _row("th", _COLUMNS), "".join(_row("td", row) for row in rows)
+        return f"<p>{html.escape(self._summary)}</p><table><thead>{head}</thead><tbody>{body}</tbody></table>"
+
+    @property
+    def _summary(self) -> str:
+        return self._headline + " Nothing was gathered." * (self.split_share > 0 and not self.gathers)
+
+
+def _row(tag: str, cells: Sequence[str]) -> str:
+    return "<tr>" + "".join(f'<{tag} style="text-align: left">{html.escape(cell)}</{tag}>' for cell in cells) + "</tr>"
+
+
+def _named(line: Line) -> str:
+    """A notebook's cell has the name of a temporary file, which would tell its author nothing."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    cell = shell and shell.compile.format_code_name(line.file)
+    return f"{cell[1]}:{line.number}" if cell else str(line)
+
+
+def _amount(gather: Gather) -> str:
+    return f"{_size(gather.bytes)} in {gather.count} gather{'s' * (gather.count != 1)}"
+
+
+def _percent(share: float) -> str:
+    """Rounded down, so that 100% means all of it."""
+    return f"{min(math.floor(share * 1000 + 1e-9), 1000 - (share < 1)) / 10:g}%"
 
 
 def _section(title: str, lines: list[str]) -> list[str]:
@@ -79,7 +124,8 @@ def explain() -> Explanation:
     """
     session = Session.current
     if session is None:
-        return Explanation(1, 0.0, (), (), "Nothing was split: this program was not started by `abreast run`.")
+        why_not = "this program was not started by `abreast run`, and no model has been spread over several GPUs"
+        return Explanation(1, 0.0, (), (), f"Nothing was split: {why_not}.")
     tally, devices = session.tally, session.devices
     total = tally.split_work + tally.whole_work.total()
     gathers = tuple(
@@ -91,15 +137,18 @@ def explain() -> Explanation:
         for (line, why), work in tally.whole_work.most_common()
     )
     if tally.split_work:
-        # Rounded down, so that 100% means all of it.
-        headline = f"{tally.split_work * 1000 // total / 10:g}% of the work was split over {devices.description}."
+        headline = f"{_percent(tally.split_work / total)} of the work was split over {devices.description}."
     elif devices.count == 1:
         headline = "Nothing was split: there was only one device."
+    elif devices.spans_cards:
+        done = "one device did all of the work" if total else "no matrix product or convolution has run"
+        headline = f"Nothing was split over {devices.description}: {done}."
     elif total:
         headline = f"Nothing was split: each of {devices.description} did all of the work."
     else:
         headline = "Nothing was split: the script ran no matrix product or convolution in its main thread."
-    return Explanation(devices.count, tally.split_work / total if total else 0.0, gathers, whole, headline)
+    title = "Ran whole on one device" if devices.spans_cards else "Ran whole on every device"
+    return Explanation(devices.count, tally.split_work / total if total else 0.0, gathers, whole, headline, title)
 
 
 def whole(tensor: Tensor) -> Tensor:

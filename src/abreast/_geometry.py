@@ -120,6 +120,11 @@ def densified(size: Sequence[int], stride: Sequence[int]) -> Window:
     return Window(tuple(size), tuple(stride) if is_dense(size, stride) else packed(size, stride))
 
 
+def without_repeats(size: Sequence[int], stride: Sequence[int]) -> Shape:
+    """The size of a tensor before it was expanded."""
+    return tuple(length if step else min(length, 1) for length, step in zip(size, stride, strict=True))
+
+
 def stretched(size: Sequence[int], stride: Sequence[int], axis: int, length: int) -> Window:
     """A dense tensor of the same memory order, with another length along an axis that has at least two rows."""
     stride = densified(size, stride).stride
@@ -159,6 +164,6 @@ def flat(dense: Tensor) -> Tensor:
     return dense.as_strided((dense.numel(),), (1,))
 
 
-def blank_like(tensor: Tensor) -> Tensor:
+def blank_like(tensor: Tensor, device: torch.device | None = None) -> Tensor:
     """Unlike `empty_like`, it keeps gaps and overlaps, on which a result's strides and the order of draws depend."""
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device or tensor.device)

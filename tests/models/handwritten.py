@@ -140,7 +140,7 @@ def packed_sequences():
 
     def loss():
         tokens, mask, labels = padded_text()
-        packed = rnn.pack_padded_sequence(words(tokens), mask.sum(1), batch_first=True, enforce_sorted=False)
+        packed = rnn.pack_padded_sequence(words(tokens), mask.sum(1).cpu(), batch_first=True, enforce_sorted=False)
         hidden, _ = rnn.pad_packed_sequence(body(packed)[0], batch_first=True, total_length=LENGTH)
         return F.cross_entropy(head(hidden).mT, labels)
 

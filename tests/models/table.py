@@ -1,7 +1,9 @@
 """Train real models for three steps in float64, whole and split, and print how they differ and what was split."""
 
 import argparse
+import contextlib
 import fnmatch
+import functools
 import sys
 import warnings
 from pathlib import Path
@@ -16,9 +18,10 @@ sys.path.append(str(Path(__file__).parents[1]))
 
 import handwritten
 import published
-from support import plain, splitting
+from support import on_virtual_cards, plain, splitting
 
 import abreast
+from abreast._split.session import Session
 from abreast._split.tensor import SplitTensor
 
 STEPS = 3
@@ -50,7 +53,8 @@ class Meter(TorchDispatchMode):
     split = total = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **(kwargs or {}))
+        with torch._C.DisableTorchFunction():  # or virtual GPUs would take C++'s `device=cpu` for the script's
+            result = op(*args, **(kwargs or {}))
         like, count = _ATTENTION.get(op.overloadpacket, (op.overloadpacket, len(args)))
         if like in flop_registry:
             flops = flop_registry[like](*args[:count], out_val=result)
@@ -83,16 +87,30 @@ def train(build, after_step=lambda: None):
     return plain(list(model.state_dict().values())), torch.tensor(losses)
 
 
-def measure(build, parts):
+def parallelized(build):
+    model, loss_of_batch = build()
+    abreast.parallelize(model)
+    Session.current.same_dropout = True
+    return model, loss_of_batch
+
+
+def measure(build, parts, *, virtual=False):
+    """With `virtual`, one virtual card is compared with `parallelize` on several."""
+    if virtual:
+        alone, together = on_virtual_cards(1), functools.partial(on_virtual_cards, parts)
+    else:
+        alone, together = contextlib.nullcontext(), functools.partial(splitting, parts, same_dropout=True)
+    spread = functools.partial(parallelized, build) if virtual else build
     with warnings.catch_warnings(action="ignore"):
-        expected, expected_losses = train(build)
+        with alone:
+            expected, expected_losses = train(build)
         gathered = []
-        with splitting(parts, same_dropout=True) as session:
-            actual, losses = train(build, lambda: gathered.append(session.tally.gathered_bytes.total()))
+        with together():
+            actual, losses = train(spread, lambda: gathered.append(Session.current.tally.gathered_bytes.total()))
             report = str(abreast.explain())
         # A mode makes some of torch's functions take other paths, so the run that is compared has none.
-        with splitting(parts, same_dropout=True), Meter() as meter:
-            train(build)
+        with together(), Meter() as meter:
+            train(spread)
     differences = torch.stack([(a - b).abs().max().double() for a, b in zip(actual, expected, strict=True)])
     losses_differ = ((losses - expected_losses) / expected_losses).abs().max().item()
     return Row(differences.max().item(), losses_differ, meter.split / meter.total, gathered[-1] - gathered[-2], report)
@@ -102,6 +120,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["*"])
     parser.add_argument("-n", type=int, default=2, help="parts")
+    parser.add_argument("--virtual", action="store_true", help="use parallelize, with each part on a virtual GPU")
     parser.add_argument("--explain", action="store_true", help="print what each model gathered, and why")
     options = parser.parse_args()
     torch.set_default_dtype(torch.float64)
@@ -109,7 +128,7 @@ def main():
     print("| Model | Largest difference in a weight | FLOPs split | Bytes gathered per step |\n|---|---|---|---|")
     for build in MOSTLY_SPLIT + IRREGULAR:
         if any(fnmatch.fnmatch(build.__name__, name) for name in options.names):
-            row = measure(build, options.n)
+            row = measure(build, options.n, virtual=options.virtual)
             print(
                 f"| {build.__name__} | {row.weights_differ:.0e} | {row.split_share:.1%} | {row.gathered_bytes:,} |",
                 flush=True,

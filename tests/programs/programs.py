@@ -167,7 +167,7 @@ def _read(p, x):
 
 def _write_through_numpy(p, x):
     if not p.tracks:
-        x.numpy()[...] += 1
+        x.cpu().numpy()[...] += 1
 
 
 def _write_data(p, x):
@@ -287,11 +287,11 @@ def check(seed, parts):
     return Counter(tensors=len(together.pool), split=sum(map(is_split, together.pool)), backwards=backwards)
 
 
-def check_all(seeds):
+def check_all(seeds, devices=OneProcess):
     """The counts of `check`, added up, and the error of each seed that failed."""
     made, failures = Counter(), {}
     for parts in (2, 3, 4):
-        with Session(OneProcess(parts), same_dropout=True).active(), warnings.catch_warnings(action="ignore"):
+        with Session(devices(parts), same_dropout=True).active(), warnings.catch_warnings(action="ignore"):
             for seed in (seed for seed in seeds if seed % 3 == parts - 2):
                 try:
                     made += check(seed, parts)

@@ -1,6 +1,8 @@
 import pytest
 from programs import check_all
+from support import on_virtual_cards
 
+from abreast._devices.cards import Cards
 from abreast._rules.notation import RULES, spelled
 from abreast._rules.operators import aten
 from abreast._split import storage
@@ -17,6 +19,14 @@ def test_random_programs_equal_one_device(seeds):
     assert failures == {}
     assert made["split"] > 0.4 * made["tensors"]
     assert made["backwards"] > 0.5 * len(seeds)
+
+
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 600), marks=pytest.mark.slow)], ids=str)
+def test_random_programs_on_virtual_cards_equal_one_card(seeds):
+    with on_virtual_cards(4):
+        made, failures = check_all(seeds, lambda count: Cards(range(count)))
+    assert failures == {}
+    assert made["split"] > 0.3 * made["tensors"]
 
 
 def softmax_taken_for_pointwise(patch):

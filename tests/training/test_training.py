@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 import scenarios
 import torch
-from support import ON_CPU, assert_same, run_command, splitting
+from support import ON_CPU, assert_same, run_command, splitting, splitting_over_cards
 
+import abreast
 from abreast._script.job import Job, Program
 from abreast._script.launch import launch
 
@@ -65,6 +66,29 @@ def test_in_one_process(name, parts):
     with splitting(parts):
         outcome = scenarios.run(name)
     check(name, outcome)
+
+
+def check_over_cards(name, count):
+    expected = scenarios.run(name, "cuda").result
+    with splitting_over_cards(count):
+        result, split_share, gathers = scenarios.run(name, "cuda")
+    assert_same(result, expected, scenarios.SCENARIOS[name].tolerance)
+    assert split_share > 0.99
+    assert bool(gathers) == scenarios.SCENARIOS[name].gathers
+
+
+@each_scenario
+@pytest.mark.parametrize("count", [pytest.param(2, marks=pytest.mark.slow), 3])
+def test_in_one_process_on_virtual_cards(name, count):
+    with abreast.simulate(count):
+        check_over_cards(name, count)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")
+@each_scenario
+def test_in_one_process_on_real_cards(name):
+    check_over_cards(name, 2)
 
 
 @each_scenario

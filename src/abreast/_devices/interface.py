@@ -1,13 +1,16 @@
 """What split tensors need from whatever holds their parts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
+import torch
 from torch import Tensor
 
 
 class Devices(ABC):
     """`count` devices, of which this process holds those in `held`. A list of parts has one for each of `held`."""
+
+    spans_cards = False  # whether this process's parts of one tensor lie on different cards
 
     def __init__(self, count: int, held: tuple[int, ...], description: str) -> None:
         self.description = description
@@ -23,6 +26,17 @@ class Devices(ABC):
     @abstractmethod
     def all_gather(self, parts: Sequence[Tensor], lengths: Sequence[int]) -> Sequence[Tensor]:
         """Every device's flat part, given how many elements each has."""
+
+    def place(self, home: torch.device, slot: int) -> torch.device:
+        """Where the part in this slot of `held` lies, for a tensor that the script sees on `home`."""
+        return home
+
+    def bring(self, whole: Tensor, home: torch.device, slot: int) -> Tensor:
+        """A whole tensor, where this slot's share of an operator that runs on `home` can read it."""
+        return whole
+
+    def forget_copies(self, wholes: Iterable[Tensor]) -> None:  # noqa: B027
+        """Free what `bring` has kept of tensors that are about to change."""
 
     def take_leads(self, whole: Tensor) -> None:  # noqa: B027
         """Overwrite a contiguous tensor, which every process has computed, with the first process's."""

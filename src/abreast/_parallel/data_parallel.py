@@ -1,55 +1,298 @@
-"""Under `abreast run`, `nn.DataParallel` only passes things on: the tensors are split, so the model is not copied.
+"""A DataParallel that only passes things on: the tensors are split, so the model is called once and never copied.
 
-The class is changed in place, so subclasses, `isinstance` and pickles keep working.
+Under `abreast run`, `nn.DataParallel` is given the same methods in place, so subclasses, `isinstance` and pickles keep
+working.
 """
 
-from contextlib import AbstractContextManager
-from typing import Any
+import copy
+import copyreg
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast import _torch
+from abreast._frames import user_line
+from abreast._parallel.one_loss import Notice, watched
+from abreast._parallel.spreading import Spreading, splits_everything
 from abreast._patching import patched
+from abreast._split.session import Session
 
-_STOCK_INIT = nn.DataParallel.__init__
+Model = TypeVar("Model", bound=nn.Module)
+
+_STOCK: Any = dict(vars(nn.DataParallel))
 _STOCK_ATTRIBUTES = {"module", "dim", "device_ids", "output_device", "src_device_obj"}
+_PREFIX = "module."
+_notices = WeakIdKeyDictionary()  # for each wrapped model
 
 
-def _init(self: Any, module: nn.Module, device_ids: Any = None, output_device: Any = None, dim: int = 0) -> None:
-    _STOCK_INIT(self, module, dim=dim)  # on the one card that this rank sees
+class DataParallel(nn.DataParallel[Model]):
+    """A drop-in for `nn.DataParallel` that gives one device's answer.
+
+    Attributes and methods are read from and set on `.module`, and the work of all its methods is split over
+    `device_ids`. It saves the keys that stock saves, and loads them with or without `module.`.
+    """
+
+    # These methods also serve as `nn.DataParallel`'s own, so they use neither `super()` nor a name that stock lacks.
+
+    def __init__(
+        self,
+        module: Model,
+        device_ids: Sequence[int | torch.device] | None = None,
+        output_device: int | torch.device | None = None,
+        dim: int = 0,
+    ) -> None:
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"DataParallel takes an nn.Module, and was given a {type(module).__name__}.")
+        if type(self) is type(module) is DataParallel:  # a notebook's cell was run again
+            module = module.module
+        if splits_everything():  # the command has chosen the cards, and the script sees one
+            home = _card_of(module)
+            device_ids, output_device = [0 if home is None else home.index], None
+        elif torch.cuda.is_available() and device_ids is not None:
+            _check_cards(device_ids := list(device_ids))
+        _STOCK["__init__"](self, module, device_ids, output_device, dim)
+        self.dim = dim
+        _session(self)
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        session = _session(self)
+        if self.device_ids:  # a subclass may unpack its batch here
+            rows, keywords = self.scatter(inputs, kwargs, self.device_ids)
+            if len(rows) > 1:
+                replicas = self.replicate(self.module, self.device_ids[: len(rows)])
+                return self.gather(self.parallel_apply(replicas, rows, keywords), self.output_device)
+            inputs, kwargs = (rows[0], keywords[0]) if rows else ((), {})
+        if session is None:
+            return self.module(*inputs, **kwargs)
+        session.sites.likeliest = self.dim or None
+        try:
+            output = self.module(*inputs, **kwargs)
+        finally:
+            session.sites.likeliest = None
+        output = _watching_losses(self, session, output, (inputs, kwargs))
+        return self.gather([output], self.output_device) if len(self.device_ids) > 1 else output
+
+    # Stock's four steps, for a subclass that spells them out. It finds a single replica: the model itself.
+
+    def scatter(self, inputs: Any, kwargs: Any, device_ids: Any) -> Any:
+        inputs, kwargs = _moved((tuple(inputs or ()), kwargs or {}), _card_of(self.module))
+        return (inputs,), (kwargs,)
+
+    def replicate(self, module: Model, device_ids: Any) -> list[Model]:
+        return [module] * len(device_ids)
+
+    def parallel_apply(self, replicas: Sequence[Model], inputs: Sequence[Any], kwargs: Any) -> list[Any]:
+        if len(inputs) == 1:
+            _session(self)
+            row = inputs[0] if isinstance(inputs[0], list | tuple) else (inputs[0],)
+            return [replicas[0](*row, **(kwargs[0] if kwargs else {}))]
+        line = user_line()
+        message = (
+            f"{type(self).__name__} cuts the batch itself, so it runs on replicas and gets stock DataParallel's "
+            "numbers. For one device's, leave the cutting to DataParallel.scatter."
+        )
+        warnings.warn_explicit(message, UserWarning, line.file, line.number, registry=_warned)
+        replicas = _STOCK["replicate"](self, replicas[0], self.device_ids[: len(inputs)])
+        return _STOCK["parallel_apply"](self, replicas, inputs, kwargs)  # type: ignore[no-any-return]
+
+    def gather(self, outputs: Any, output_device: Any) -> Any:
+        if len(outputs) != 1:
+            return _STOCK["gather"](self, outputs, output_device)
+        if not self.device_ids or output_device == self.device_ids[0]:  # the default means beside the model
+            return outputs[0]
+        return _moved(outputs[0], "cpu" if output_device == -1 else torch.device(output_device))
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return nn.Module.__getattr__(self, name)
+        except AttributeError:
+            if name == "module" or name.startswith("__"):  # `deepcopy` asks for those on an empty object
+                raise
+        return getattr(self.module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        caller = sys._getframe(1)
+        # What a subclass sets in its constructor is its own, and may share a name with something of the model's.
+        if _is_own(self, name) or (caller.f_code.co_name == "__init__" and caller.f_locals.get("self") is self):
+            nn.Module.__setattr__(self, name, value)
+        else:
+            setattr(self.module, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if _is_own(self, name):
+            nn.Module.__delattr__(self, name)
+        else:
+            delattr(self.module, name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A file names stock's class, so that it loads where abreast is not installed."""
+        kind = nn.DataParallel if type(self) is DataParallel else type(self)
+        return copyreg._reconstructor, (kind, object, None), self.__getstate__()  # type: ignore[attr-defined]
+
+    def __copy__(self) -> Any:
+        return _restored(object.__new__(type(self)), self.__getstate__())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin = memo[id(self)] = object.__new__(type(self))
+        return _restored(twin, copy.deepcopy(self.__getstate__(), memo))
 
 
-def _forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-    # Stock takes inputs from the CPU. Containers are copied only then, because `forward` may fill them in.
-    if self.device_ids and any(isinstance(x, Tensor) and x.is_cpu for x in _torch.tree_leaves((args, kwargs))):
-        args, kwargs = _torch.tree_map_only(Tensor, lambda x: x.to(self.src_device_obj), (args, kwargs))
-    return self.module(*args, **kwargs)
+_warned: dict[Any, Any] = {}
 
 
-def _get(self: Any, name: str) -> Any:
-    try:
-        return nn.Module.__getattr__(self, name)
-    except AttributeError:
-        if name == "module" or name.startswith("__"):  # `deepcopy` asks for those on an empty object
-            raise
-    return getattr(self.module, name)
+def _restored(wrapper: nn.Module, state: Any) -> nn.Module:
+    wrapper.__setstate__(state)
+    return wrapper
 
 
-def _set(self: Any, name: str, value: Any) -> None:
-    if name in _STOCK_ATTRIBUTES or name in vars(self) or hasattr(type(self), name) or not hasattr(self, "module"):
-        nn.Module.__setattr__(self, name, value)
-    else:
-        setattr(self.module, name, value)
+def _is_own(wrapper: nn.Module, name: str) -> bool:
+    is_held = name in _STOCK_ATTRIBUTES or name in vars(wrapper) or hasattr(type(wrapper), name)
+    return is_held or not hasattr(wrapper, "module") or _torch.is_registered(wrapper, name)
 
 
-def _load(self: Any, state: dict[str, Any], prefix: str, *others: Any) -> None:
-    """Take a checkpoint of the bare model too. `state` is `load_state_dict`'s own copy."""
-    if not any(key.startswith(f"{prefix}module.") for key in state):
-        for key in [key for key in state if key.startswith(prefix)]:
-            state[f"{prefix}module.{key.removeprefix(prefix)}"] = state.pop(key)
+def _check_cards(device_ids: Sequence[Any]) -> None:
+    indices, count = [_torch.card_index(each) for each in device_ids], torch.cuda.device_count()
+    if not indices or len(set(indices)) < len(indices) or not all(0 <= index < count for index in indices):
+        raise ValueError(f"device_ids={indices} must name one or more different GPUs among these: {[*range(count)]}.")
+
+
+def _session(wrapper: nn.DataParallel[Any]) -> Session | None:
+    """The session that splits the wrapped model's work from now on, if there are devices to split it over."""
+    if splits_everything():
+        return Session.current if Session.current is not None and Session.current.devices.count > 1 else None
+    if len(wrapper.device_ids) < 2 or not torch.cuda.is_available():
+        return None
+    spreading = Spreading.started()
+    session = spreading.session_on(wrapper.device_ids)
+    if not spreading.owners.has(wrapper.module, session):
+        spreading.owners.add(wrapper.module, session)
+        functional_for_spread_models(spreading)
+    return session
+
+
+def _card_of(module: nn.Module) -> torch.device | None:
+    first = next(chain(module.parameters(), module.buffers()), None)
+    return first.device if first is not None and first.is_cuda else None
+
+
+def _moved(value: Any, device: Any) -> Any:
+    if device is None:
+        return value
+    return _mapped(value, lambda tensor: tensor.to(device))
+
+
+def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A container is copied only if something in it changes, because `forward` may fill it in."""
+    if isinstance(value, PackedSequence):  # its sizes stay on the CPU
+        data, sizes, *orders = value
+        return type(value)(change(data), sizes, *(_mapped(order, change) for order in orders))
+    if isinstance(value, Tensor):
+        return change(value)
+    if not isinstance(value, dict | list | tuple):
+        return value
+    items = list(value.items() if isinstance(value, dict) else enumerate(value))
+    changes = {key: new for key, old in items if (new := _mapped(old, change)) is not old}
+    if not changes:
+        return value
+    if isinstance(value, tuple):
+        fields = [changes.get(key, old) for key, old in items]
+        return type(value)(*fields) if hasattr(value, "_fields") else type(value)(fields)
+    changed = copy.copy(value)
+    for key, new in changes.items():
+        changed[key] = new
+    return changed
+
+
+def _watching_losses(wrapper: nn.DataParallel[Any], session: Session, output: Any, given: Any) -> Any:
+    notice = _notices.get(wrapper.module) or _notices.setdefault(wrapper.module, Notice(session.devices.count))
+    if notice.is_given:
+        return output
+
+    def watch(tensor: Tensor) -> Tensor:
+        if tensor.dim() > 1:
+            return tensor
+        if tensor.dim() == 1:  # `loss.unsqueeze(0)` is usual, but so is one number for each example of a batch of one
+            first = next((each for each in _torch.tree_leaves(given) if isinstance(each, Tensor)), None)
+            if first is None or first.is_nested or first.shape[wrapper.dim :][:1] == (1,):
+                return tensor
+        return watched(tensor, notice)
+
+    return _mapped(output, watch)
+
+
+def _load(self: nn.Module, state: dict[str, Any], prefix: str, *others: Any) -> None:
+    """Take a checkpoint with one `module.` fewer or more, too. `state` is `load_state_dict`'s own copy."""
+    names = [key.removeprefix(prefix) for key in state if key.startswith(prefix)]
+    named = self.named_parameters(remove_duplicate=False), self.named_buffers(remove_duplicate=False)
+    wanted = {name for name, _ in chain(*named)}
+    spellings: list[Callable[[str], str]] = [
+        lambda name: name,
+        lambda name: name if _torch.is_registered(self, name.partition(".")[0]) and name in wanted else _PREFIX + name,
+        lambda name: name.removeprefix(_PREFIX) if name.startswith(2 * _PREFIX) else name,
+    ]
+    if not any(name.startswith(_PREFIX) for name in names):
+        del spellings[0]
+    spell = max(spellings, key=lambda spell: len(wanted.intersection(map(spell, names))))
+    state.update({prefix + spell(name): state.pop(prefix + name) for name in names})
     _torch.load_own_state(self, state, prefix, *others)
 
 
-def transparent_data_parallel() -> AbstractContextManager[None]:
-    methods = {"__init__": _init, "forward": _forward, "__getattr__": _get, "__setattr__": _set}
-    return patched(nn.DataParallel, **methods, **{_torch.load_own_state.__name__: _load})
+setattr(DataParallel, _torch.load_own_state.__name__, _load)
+
+
+def data_parallel(
+    module: nn.Module,
+    inputs: Any,
+    device_ids: Sequence[int | torch.device] | None = None,
+    output_device: int | torch.device | None = None,
+    dim: int = 0,
+    module_kwargs: Any = None,
+) -> Any:
+    """Stands in for `nn.parallel.data_parallel`."""
+    if not isinstance(inputs, tuple):
+        inputs = () if inputs is None else (inputs,)
+    return DataParallel(module, device_ids, output_device, dim)(*inputs, **module_kwargs or {})
+
+
+@contextmanager
+def _functional(replacement: Callable[..., Any]) -> Iterator[None]:
+    # The function hides the module of the same name.
+    with patched(nn.parallel, data_parallel=replacement), patched(_STOCK_HOME, data_parallel=replacement):
+        yield
+
+
+_STOCK_HOME = sys.modules[nn.DataParallel.__module__]
+
+
+def functional_for_spread_models(spreading: Spreading) -> None:
+    """A model may call `nn.parallel.data_parallel` on its own layers. Other models keep stock's."""
+    stock = nn.parallel.data_parallel
+    if getattr(stock, "spreading", None) is spreading:
+        return
+
+    @functools.wraps(stock)
+    def either(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        is_spread = isinstance(module, DataParallel) or (spreading.is_on and spreading.owners.of(module) is not None)
+        return (data_parallel if is_spread else stock)(module, *args, **kwargs)
+
+    vars(either)["spreading"] = spreading
+    spreading.patches.enter_context(_functional(either))
+
+
+@contextmanager
+def transparent_data_parallel() -> Iterator[None]:
+    names = "__init__ forward scatter replicate parallel_apply gather __getattr__ __setattr__ __delattr__"
+    methods = {name: vars(DataParallel)[name] for name in (*names.split(), _torch.load_own_state.__name__)}
+    with ExitStack() as stack:
+        stack.enter_context(patched(nn.DataParallel, **methods))
+        stack.enter_context(_functional(data_parallel))
+        yield

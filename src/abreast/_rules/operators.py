@@ -72,8 +72,9 @@ class Call:
 
     def again(self, /, **changes: Any) -> Any:
         """Call the operator with some arguments changed."""
-        given = dict(zip(self.operator.names, self._args, strict=False))
-        return self.operator.kernel(**{**given, **self._kwargs, **changes})
+        # What was given by position stays so: a function mode looks there for the tensor that a result is to be like.
+        args = [changes.pop(name, given) for name, given in zip(self.operator.names, self._args, strict=False)]
+        return self.operator.kernel(*args, **{**self._kwargs, **changes})
 
 
 _library = torch.library.Library("abreast", "DEF")

@@ -5,26 +5,30 @@ The script's own tensor is never replaced, so what `forward` does to it in place
 
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from abreast import _torch
+from abreast._devices.interface import Devices
 from abreast._geometry import Cut, densified
 from abreast._rules.entries import ENTRIES, VARYING, Entry, Meeting, is_weight
 from abreast._rules.operators import Operator, operator_of
+from abreast._simulated import seeing_cards
 from abreast._split.layout import Element, cut_layout
 from abreast._split.plans.operands import Place
 from abreast._split.sites import Site
 from abreast._split.storage import RowStorage
 from abreast._split.tally import Reason, Why
 from abreast._split.tensor import SplitTensor, can_be_split, is_ordinary, wrap
-from abreast._virtual.simulation import seeing_cards
 
 if TYPE_CHECKING:
     from abreast._split.session import Session
+
+# Given a call's weight, if it has one, and its arguments: the session that splits it, or None to leave it alone.
+SessionFor = Callable[[Tensor | None, Sequence[Any]], "Session | None"]
 
 _SAMPLED = 4096  # elements in a checksum
 
@@ -36,19 +40,23 @@ def cut_copy(session: "Session", tensor: Tensor, axis: int, cut: Cut, origin: Si
         stride = tuple(range(len(size), 0, -1))
     window = densified(size, stride)
     layout = cut_layout(session, window, Element(tensor.dtype, tensor.device), axis, cut)
-    parts = [torch.empty_strided(*each[:2], dtype=tensor.dtype, device=tensor.device) for each in layout.windows]
+    dtype, home = layout.element[:2]
+    parts = [
+        torch.empty_strided(each.size, each.stride, dtype=dtype, device=session.devices.place(home, slot))
+        for slot, each in enumerate(layout.windows)
+    ]
     bands: Any = layout.held_as
     return wrap(layout, RowStorage(session, parts, bands, origin), parts).copy_(tensor)
 
 
-def handlers(session: "Session") -> dict[Any, Callable[..., Any]]:
-    found = {op: _handler(session, operator_of(op), entry) for op, entry in ENTRIES.items()}
-    for op in VARYING if session.devices.varying_device else ():
-        found[op] = _agreeing(session, found.get(op) or _torch.passing_on(op))
+def handlers(session_for: SessionFor, agreeing: Devices | None = None) -> dict[Any, Callable[..., Any]]:
+    found = {op: _handler(session_for, operator_of(op), entry) for op, entry in ENTRIES.items()}
+    if agreeing is not None and agreeing.varying_device:
+        found |= {op: _agreeing(agreeing, found.get(op) or _torch.passing_on(op)) for op in VARYING}
     return {op: seeing_cards(handler) for op, handler in found.items()}
 
 
-def _agreeing(session: "Session", call: Callable[..., Any]) -> Callable[..., Any]:
+def _agreeing(devices: Devices, call: Callable[..., Any]) -> Callable[..., Any]:
     """Whole tensors must be equal on all ranks to the last bit, or weights drift apart and branches part."""
 
     def handle(*args: Any, **kwargs: Any) -> Any:
@@ -58,10 +66,10 @@ def _agreeing(session: "Session", call: Callable[..., Any]) -> Callable[..., Any
         for each in result if isinstance(result, tuple) else [result]:
             if each is None or not (each.is_floating_point() and each.numel()):
                 continue
-            if is_ordinary(each) and each.device.type == session.devices.varying_device:
+            if is_ordinary(each) and each.device.type == devices.varying_device:
                 with _torch.beneath_autograd():
                     dense = each.contiguous()
-                    session.devices.take_leads(dense)
+                    devices.take_leads(dense)
                     if dense is not each:
                         each.copy_(dense)
         return result
@@ -69,12 +77,15 @@ def _agreeing(session: "Session", call: Callable[..., Any]) -> Callable[..., Any
     return handle
 
 
-def _handler(session: "Session", operator: Operator, entry: Entry) -> Callable[..., Any]:
+def _handler(session_for: SessionFor, operator: Operator, entry: Entry) -> Callable[..., Any]:
     def handle(*args: Any, **kwargs: Any) -> Any:
         row = list(args)
         # A subclass's `__torch_function__` has seen this call already, and will give the result its class.
         with _torch.not_intercepting(), _torch.without_subclass_functions():
             meeting = entry.meeting(*args)
+            session = session_for(None if meeting is None else meeting.weight, args)
+            if session is None:
+                return operator.kernel(*args, **kwargs)
             reason = Reason.NO_WEIGHT if meeting is None else _cut_input(session, operator, meeting, row)
             session.in_dropout = entry.has_dropout
             try:
@@ -105,10 +116,11 @@ def _cut_input(session: "Session", operator: Operator, meeting: Meeting, row: li
     """Put a split input into `row`, or say why not."""
     place = Place(meeting.position, meeting.within)
     x = place.get(row)
-    if not isinstance(x, SplitTensor) or x.split_layout.axis not in meeting.axes:
+    axis = x.split_layout.axis if isinstance(x, SplitTensor) and x.split_layout.session is session else None
+    if axis not in meeting.axes:
         if (obstacle := _obstacle(session, x, meeting)) is not None:
             return obstacle
-        if isinstance(x, SplitTensor) and x.split_layout.axis is not None and not meeting.along:
+        if axis is not None and not meeting.along:
             return None  # the operator's rule may have a use for this cut too
         site = session.sites.at(operator.name, meeting.weight, meeting.axes)
         axis = site.axis
@@ -116,7 +128,7 @@ def _cut_input(session: "Session", operator: Operator, meeting: Meeting, row: li
             return Reason.GATHERED_AT_ONCE
         if x.shape[axis] < 2:
             return Reason.ONE_ROW
-        if site.is_new:
+        if site.is_new and len(session.devices.held) < session.devices.count:  # it makes the host wait
             site.is_new = False
             session.devices.digest += _checksum(x) + _checksum(meeting.weight)
         x = cut_copy(session, x, axis, Cut.even(x.shape[axis], session.devices.count), site)
@@ -137,6 +149,8 @@ def _obstacle(session: "Session", x: Tensor, meeting: Meeting) -> Reason | None:
     # A DataLoader's worker inherits the handlers, and has no part in collectives.
     if not usual or traced or os.getpid() != session.process:
         return Reason.UNUSUAL_INPUT
+    if session.devices.spans_cards and not x.is_cuda:
+        return Reason.ON_CPU
     if is_weight(x):
         return Reason.NO_WEIGHT
     return None if meeting.axes and x.numel() else Reason.ONE_ROW

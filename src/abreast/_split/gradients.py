@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from abreast import _torch
+from abreast._devices.interface import Devices
 from abreast._rules.operators import Operator, aten
 from abreast._split.plans.operands import Plan
 from abreast._split.plans.sums import is_pending
@@ -37,7 +38,8 @@ class _Bucket:
 
 
 class Gradients:
-    def __init__(self) -> None:
+    def __init__(self, devices: Devices) -> None:
+        self._devices = devices
         self._buckets: dict[tuple[torch.device, torch.dtype], _Bucket] = {}
         self._leaves: dict[int, Tensor] = {}
         self._set_aside: dict[int, tuple[Tensor, Tensor]] = {}  # a leaf's plain `.grad`, and what stands in for it
@@ -103,6 +105,7 @@ class Gradients:
             return
         buckets, leaves, set_aside = self._buckets, self._leaves, self._set_aside
         self._buckets, self._leaves, self._set_aside = {}, {}, {}
+        self._devices.forget_copies(leaves.values())
         for bucket in buckets.values():
             bucket.start()
         for leaf in leaves.values():

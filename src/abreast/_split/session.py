@@ -1,18 +1,20 @@
 """One stretch of a program during which work is split over a set of devices."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import ClassVar
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any, ClassVar
 
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from abreast import _torch
+from abreast._devices.copies import keeping_copies
 from abreast._devices.interface import Devices
 from abreast._patching import patched
 from abreast._split.entry import handlers
 from abreast._split.gradients import Gradients
+from abreast._split.means import mean_handlers
 from abreast._split.native import whole_for_native_code
 from abreast._split.sites import Sites
 from abreast._split.tally import Tally
@@ -29,20 +31,31 @@ class Session:
         self.process = os.getpid()
         self.tally = Tally()
         self.sites = Sites()
-        self.gradients = Gradients()
+        self.gradients = Gradients(devices)
 
     @contextmanager
     def active(self) -> Iterator["Session"]:
         """Cut whole inputs where they meet a weight. Tensors that were split stay usable afterwards."""
         with (
             patched(Session, current=self),
-            patched(Tensor, data=data_property, as_subclass=as_subclass),
-            register_optimizer_step_post_hook(self._after_step),
-            _torch.intercepting(handlers(self)),
-            whole_for_native_code(),
+            register_optimizer_step_post_hook(self.after_step),
+            cutting(handlers(lambda weight, args: self, self.devices), spans_cards=self.devices.spans_cards),
         ):
             yield self
 
-    def _after_step(self, *_: object) -> None:
+    def after_step(self, optimizer: Optimizer, *_: object) -> None:
         self.devices.digest += 1  # a step that fails on one rank alone, out of memory say, must not go unnoticed
         self.sites.review()
+        self.devices.forget_copies(weight for group in optimizer.param_groups for weight in group["params"])
+
+
+@contextmanager
+def cutting(entries: Mapping[Any, Callable[..., Any]], *, spans_cards: bool) -> Iterator[None]:
+    """Install the handlers that cut inputs, and every patch that split tensors need."""
+    with (
+        patched(Tensor, data=data_property, as_subclass=as_subclass),
+        _torch.intercepting({**entries, **(mean_handlers() if spans_cards else {})}),
+        keeping_copies() if spans_cards else nullcontext(),
+        whole_for_native_code(),
+    ):
+        yield

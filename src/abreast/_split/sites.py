@@ -44,12 +44,13 @@ class Sites:
         self._of_parameters = WeakIdKeyDictionary()
         self._of_shapes: dict[Hashable, Site] = {}  # for weights that are computed anew in each step
         self._to_review: set[Site] = set()
+        self.likeliest: int | None = None  # the axis that new sites try first, if the script has named the batch's
 
     def at(self, operator: str, weight: Tensor, axes: tuple[int, ...]) -> Site:
         base = _torch.view_base(weight)
         known = self._of_parameters.setdefault(base, {}) if isinstance(base, nn.Parameter) else self._of_shapes
         key = operator, weight.shape, axes
-        site = known.get(key) or known.setdefault(key, Site(axes))
+        site = known.get(key) or known.setdefault(key, Site(sorted(axes, key=lambda axis: axis != self.likeliest)))
         if not site.settled:
             self._to_review.add(site)
         return site

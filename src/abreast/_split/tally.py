@@ -19,6 +19,7 @@ class Reason(Enum):
     GRADIENT = "a parameter's gradient must be whole"
 
     ONE_ROW = "its input has a single row"
+    ON_CPU = "its input is on the CPU, and only work on a GPU is spread"
     NO_WEIGHT = "no weight has met its inputs"
     UNUSUAL_INPUT = "its input is sparse, traced, transformed, or of a tensor subclass that cannot be split"
     GATHERED_AT_ONCE = "its result was gathered when it was split"

@@ -144,7 +144,7 @@ def is_split(tensor: object) -> bool:
     return isinstance(tensor, SplitTensor) and tensor.split_layout.axis is not None
 
 
-def can_be_split(kind: type) -> bool:
+def can_be_split(kind: Any) -> bool:
     """Whether a split tensor can pass for one of this class."""
     return issubclass(kind, SplitTensor) or kind is Tensor or blend(kind, SplitTensor) is not None
 

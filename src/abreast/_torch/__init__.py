@@ -3,9 +3,11 @@
 Operator names (`aten._softmax`) are not listed here: they belong to the rules.
 """
 
+import functools
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,8 +17,6 @@ from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
-
-from abreast._torch.keys import kernels_at
 
 _C: Any = torch._C
 
@@ -30,6 +30,11 @@ transforms_are_active: Callable[[], bool] = _C._are_functorch_transforms_active
 share_storage: Callable[[Tensor, Tensor], None] = torch._functionalize_unsafe_set  # the first takes the second's
 forbid_data_pointer: Callable[[Tensor], None] = _C._set_throw_on_mutable_data_ptr
 copy_each: Callable[..., Any] = torch._foreach_copy_
+
+
+def with_function_modes() -> Any:
+    """Undo `DisableTorchFunction`, and leave subclasses' functions off if only they are."""
+    return _C._EnableTorchFunction() if _C._is_torch_function_all_disabled() else nullcontext()
 
 
 def set_lazy_bits(tensor: Tensor, conjugate: bool, negative: bool) -> None:
@@ -55,9 +60,50 @@ def has_gradient_hooks(leaf: Tensor) -> bool:
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
 
 
+def plain_storage(tensor: Tensor) -> torch.UntypedStorage | None:
+    """The memory of a strided tensor that has some of its own."""
+    with _C.DisableTorchFunction():
+        has_memory = _C._has_storage(tensor) and tensor.layout is torch.strided and not has_own_dispatch(tensor)
+        return _C.TensorBase.untyped_storage(tensor) if has_memory else None
+
+
+# Noticing writes. A lazy clone makes a storage copy-on-write. Once the clone is gone the storage owns its memory alone,
+# so the next request for a pointer to write through copies nothing, and only makes the storage ordinary again.
+
+is_unwritten: Callable[[Tensor], bool] = _C._is_cow_tensor  # since `watch_writes`
+
+
+def watch_writes(tensor: Tensor) -> bool:
+    """Returns False for memory that torch's allocator did not hand out, which others may write to unnoticed."""
+    with _C.DisableTorchFunction(), _C._DisableTorchDispatch(), torch.no_grad():
+        try:
+            torch._lazy_clone(tensor)
+        except RuntimeError:
+            return False
+    return is_unwritten(tensor)
+
+
+def stop_watching(storage: torch.UntypedStorage) -> None:
+    storage.data_ptr()
+
+
 # Modules
 
 load_own_state: Callable[..., None] = torch.nn.Module._load_from_state_dict
+
+
+def is_initialised(module: torch.nn.Module) -> bool:
+    return "_modules" in vars(module)
+
+
+def is_registered(module: torch.nn.Module, name: str) -> bool:
+    """Whether this is one of the module's own parameters, buffers or children."""
+    return name in module._parameters or name in module._buffers or name in module._modules
+
+
+def card_index(device: Any) -> int:
+    """The card that an item of `device_ids` names."""
+    return int(torch._utils._get_device_index(device, optional=True))
 
 
 # Operators
@@ -131,11 +177,31 @@ _KEY = _C._parse_dispatch_key(_KEY_NAME)
 _KEY_SET = _C.DispatchKeySet(_KEY)
 
 
+@functools.cache
+def _fall_through() -> torch.library.Library:
+    """It is never removed: a thread that was left with the key, and without this, could run no operator."""
+    library = torch.library.Library("_", "IMPL")
+    library.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+    return library
+
+
 @contextmanager
 def intercepting(handlers: Mapping[OpOverload, Callable[..., Any]]) -> Iterator[None]:
     """Send calls of these operators to their handlers, on this thread and in the backward passes that it starts."""
-    with kernels_at(_KEY_NAME, handlers), _C._IncludeDispatchKeyGuard(_KEY):
+    with ExitStack() as stack:
+        for op, handler in handlers.items():
+            stack.enter_context(intercepting_also(op, handler))
+        stack.callback(
+            _C._dispatch_tls_set_dispatch_key_included, _KEY, _C._dispatch_tls_is_dispatch_key_included(_KEY)
+        )
+        intercept_on_this_thread()
         yield
+
+
+def intercept_on_this_thread() -> None:
+    """Within `intercepting`: the same for another thread, or after `inference_mode` has put its keys back."""
+    _fall_through()
+    _C._dispatch_tls_set_dispatch_key_included(_KEY, True)
 
 
 @contextmanager
@@ -143,7 +209,8 @@ def intercepting_also(op: OpOverload, handler: Callable[..., Any]) -> Iterator[N
     """Within `intercepting`: the same for an operator of any namespace."""
     library = torch.library.Library(op.namespace, "IMPL")
     try:
-        library.impl(op, handler, _KEY_NAME)
+        with warnings.catch_warnings(action="ignore"):  # an inner handler hides an outer one for a while
+            library.impl(op, handler, _KEY_NAME, allow_override=True)
         yield
     finally:
         library._destroy()

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from abreast._devices.interface import Devices
 from abreast._rules.operators import Call
 from abreast._split.plans.operands import Plan, Signature
 from abreast._split.plans.rows import Around, RowPlan
@@ -21,12 +22,12 @@ def dropout_plan(signature: Signature, draws: Callable[[Call], Any], split: RowP
             return split(args, kwargs)
         if session.same_dropout or not session.in_dropout:
             return exact(args, kwargs)
-        return split(args, kwargs, _own_streams(args[0].device))
+        return split(args, kwargs, _own_streams(args[0].device, session.devices))
 
     return run
 
 
-def _own_streams(where: torch.device) -> Around:
+def _own_streams(where: torch.device, devices: Devices) -> Around:
     """Seed each device from the shared generator, which advances by the same amount whatever the cut."""
     if where.type == "cuda":
         generator = torch.cuda.default_generators[where.index]
@@ -39,11 +40,13 @@ def _own_streams(where: torch.device) -> Around:
 
     @contextmanager
     def stream(device: int) -> Iterator[None]:
-        shared = generator.get_state()
-        generator.manual_seed(hash((seed, device)))
+        is_elsewhere = devices.spans_cards and where.type == "cuda"
+        own = torch.cuda.default_generators[devices.place(where, device).index] if is_elsewhere else generator
+        before = own.get_state()
         try:
+            own.manual_seed(hash((seed, device)))
             yield
         finally:
-            generator.set_state(shared)
+            own.set_state(before)
 
     return stream

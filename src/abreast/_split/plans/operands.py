@@ -56,7 +56,11 @@ class Signature:
     def __init__(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.operator = operator
         self.names = [*operator.names[: len(args)], *kwargs]
-        self.operands = list(operands_of(self.names, [*args, *kwargs.values()]))
+        row = [*args, *kwargs.values()]
+        self.operands = list(operands_of(self.names, row))
+        # Where the operator runs. CPU tensors, such as indices, may stand beside those of a card.
+        devices = [each.place.get(row).device for each in sorted(self.operands, key=lambda each: each.layout is None)]
+        self.home: torch.device = next((device for device in devices if device.type != "cpu"), devices[0])
         self.session = next(operand.layout.session for operand in self.operands if operand.layout is not None)
         self._keywords = list(kwargs)
 

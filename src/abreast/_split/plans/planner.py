@@ -58,6 +58,8 @@ def _computing_plan(signature: Signature, call: Call, row: Sequence[Any]) -> Pla
     operator, operands = signature.operator, signature.operands
     if not all(is_ordinary(operand.place.get(row)) for operand in operands if operand.layout is None):
         return WholePlan(signature, Reason.UNUSUAL_INPUT)
+    if any(operand.layout is not None and operand.layout.session is not signature.session for operand in operands):
+        return WholePlan(signature, Reason.OTHER_CUT)  # they come from models that were given different cards
     if operator.packet in _COPIES and operands[0].layout and isinstance(operands[0].layout.held_as, PerDevice):
         return functools.partial(_copy_each, operator)
     if all(operand.layout is None or operand.layout.held_as is None for operand in operands):
@@ -98,5 +100,8 @@ def _composed(signature: Signature, otherwise: Plan) -> Plan:
 def _copy_each(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """What a kernel keeps for its backward can be offloaded and brought back."""
     layout = args[0].split_layout
-    copies = [operator.kernel(part, **kwargs) for part in args[0].split_storage.parts]
+    copies = []
+    for slot, part in enumerate(args[0].split_storage.parts):
+        moved = {"device": layout.session.devices.place(kwargs["device"], slot)} if kwargs.get("device") else {}
+        copies.append(operator.kernel(part, **{**kwargs, **moved}))
     return kept(layout.session, layout.held_as, copies)

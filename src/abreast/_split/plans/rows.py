@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._geometry import blank_like, conventional, is_dense, own_rows, packed, resized, stretched
+from abreast._geometry import blank_like, conventional, is_dense, own_rows, packed, resized, stretched, without_repeats
 from abreast._rules.notation import Axes, Held
+from abreast._rules.operators import aten
 from abreast._rules.pointwise import READS_NO_VALUES
 from abreast._split.plans.choice import Choice, axis_of, term_of
 from abreast._split.plans.operands import Operand, Plan, Signature
@@ -45,6 +46,14 @@ class RowPlan:
         ]
         self._takes = [(operand.place, take) for operand in signature.operands if (take := self._take(operand))]
         self._takes += [(place, self._take_size(axis)) for place, axis in self._sizes]
+        self._kernel: Callable[[list[Any]], Any] = signature.run
+        if devices.spans_cards:
+            if "device" in signature.names:
+                self._takes.append(
+                    (signature.place_of("device"), lambda home, slot: home and devices.place(home, slot))
+                )
+            if operator.op.namespace != "aten":
+                self._kernel = self._run_on_own_card
         # The commonest call on a rank needs nothing but the parts that stand at these positions.
         fitting = [each.place.position for each in choice.axes if choice.fits(each) and each.place.within is None]
         is_simple = len(self._rows) == 1 and self._rows[0] > 1 and len(fitting) == len(self._takes)
@@ -98,15 +107,20 @@ class RowPlan:
     def _run(self, rows: list[list[Any]], around: Around | None) -> list[Any]:
         try:
             if around is None:
-                return list(map(self._signature.run, rows))
+                return list(map(self._kernel, rows))
             results = []
             for device, row in zip(self._devices.held, rows, strict=True):
                 with around(device):
-                    results.append(self._signature.run(row))
+                    results.append(self._kernel(row))
             return results
         except Exception as error:
             self._devices.kernel_failed(self._signature.operator.name, error)
             raise
+
+    def _run_on_own_card(self, row: list[Any]) -> Any:
+        """Torch's own kernels go to their tensors' card. Someone else's may launch on the current one."""
+        with torch.cuda.device_of(next(iter(self._choice.axes)).place.get(row)):
+            return self._signature.run(row)
 
     def _run_first(self, rows: list[list[Any]], around: Around | None) -> list[Any]:
         """Also learn the results' layouts, and make any complaint about shapes speak of the whole ones."""
@@ -148,7 +162,8 @@ class RowPlan:
         return row
 
     def _take(self, operand: Operand) -> Take | None:
-        choice, held, operator = self._choice, self._devices.held, self._signature.operator
+        choice, devices, operator = self._choice, self._devices, self._signature.operator
+        held, bring, home = devices.held, devices.bring, self._signature.home
         if term_of(self._axes, operand) is Held.OWN and operand.layout is not None:
             return lambda tensor, slot: tensor.split_storage.parts[slot]
         if choice.fits(operand):
@@ -157,12 +172,16 @@ class RowPlan:
         reason = Reason.VIEW if operand.axis is None else Reason.MIXES_ROWS if axis is None else Reason.OTHER_CUT
         why = Why(operator.name, reason)
         if operator.packet in READS_NO_VALUES:
-            return lambda tensor, slot: blank_like(tensor)
-        if axis is not None:
+            return lambda tensor, slot: blank_like(tensor, devices.place(tensor.device, slot))
+        if axis is not None and operator.packet is aten.copy_ and 0 not in operand.stride:  # it reads from any card
             return lambda tensor, slot: _cut(values(tensor, why), axis, choice, held[slot])
+        if axis is not None:
+            return lambda tensor, slot: bring(_cut(values(tensor, why), axis, choice, held[slot]), home, slot)
         if operand.name in self._axes.addends and axis_of(self._axes.outputs[0], choice.label) is None:
-            return lambda tensor, slot: _once(values(tensor, why), held[slot])
-        return None if operand.layout is None else lambda tensor, slot: values(tensor, why)
+            return lambda tensor, slot: _once(values(tensor, why), held[slot], devices.place(home, slot))
+        if operand.layout is None and not devices.spans_cards:
+            return None
+        return lambda tensor, slot: bring(values(tensor, why), home, slot)
 
     def _take_size(self, axis: int) -> Take:
         return lambda size, slot: _with_length(size, axis, self._rows[slot])
@@ -179,8 +198,8 @@ def _cut(whole: Tensor, axis: int, choice: Choice, device: int) -> Tensor:
     return rows.clone() if has_new_gaps else rows
 
 
-def _once(addend: Tensor, device: int) -> Tensor:
-    return blank_like(addend).zero_() if device else addend
+def _once(addend: Tensor, device: int, where: torch.device) -> Tensor:
+    return blank_like(addend, where).zero_() if device else addend
 
 
 def _stand_in(like: Tensor, operand: Operand, axis: int, length: int) -> Tensor:
@@ -189,7 +208,7 @@ def _stand_in(like: Tensor, operand: Operand, axis: int, length: int) -> Tensor:
     if is_dense(operand.shape, operand.stride) and 0 not in size:
         blank = like.new_empty_strided(size, stretched(operand.shape, operand.stride, axis, length).stride)
     else:
-        compact = [each if step else min(each, 1) for each, step in zip(size, operand.stride, strict=True)]
+        compact = without_repeats(size, operand.stride)
         blank = like.new_empty_strided(compact, packed(compact, operand.stride))
     blank.fill_(like.is_floating_point() or like.is_complex())
     return blank if blank.shape == size else blank.expand(size)

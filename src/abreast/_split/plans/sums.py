@@ -53,6 +53,7 @@ class _SumPlan:
         self._whole_terms = [operand.place for operand in others if operand.name in linear.terms]
         self._whole_terms += [signature.place_of(name) for name in numbers if name in linear.terms]
         self._scalars = [signature.place_of(name) for name in numbers if name in ("other", "alpha")]
+        self._device = signature.place_of("device") if "device" in signature.names else None
         self._divides = signature.operator.packet in (aten.div, aten.div_)
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -79,15 +80,21 @@ class _SumPlan:
         return wrap(layout, SumStorage(session, terms, self._dtype))
 
     def _local(self, given: Sequence[Any], slot: int, device: int) -> list[Any]:
-        row, wide = list(given), summed_as(self._dtype)
+        row, wide, devices = list(given), summed_as(self._dtype), self._signature.session.devices
         for place in self._pending:
             tensor = place.get(given)
             term, window = tensor.split_storage.parts[slot], tensor.split_layout.window
             place.put(row, term.as_strided(window.size, window.stride, term.storage_offset() + window.offset))
+        for place in self._factors:
+            place.put(row, devices.bring(place.get(given), self._signature.home, slot))
+        if self._device is not None and (home := self._device.get(given)) is not None:
+            self._device.put(row, devices.place(home, slot))
         for place in self._whole_terms:  # they must be counted once
             whole = place.get(given)
             if isinstance(whole, Tensor):
-                place.put(row, (blank_like(whole).zero_() if device else whole).to(wide))
+                place.put(
+                    row, (blank_like(whole, devices.place(whole.device, slot)).zero_() if device else whole).to(wide)
+                )
             elif device:
                 place.put(row, 0)
         return [wide if isinstance(value, torch.dtype) else value for value in row]

@@ -35,7 +35,7 @@ def _layouts(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any])
     base: Layout = args[0].split_layout
 
     def layout(view: Tensor) -> Layout:
-        element = Element.of(view)._replace(device=base.element.device)
+        element = Element.of(view)._replace(device=args[0].device)
         return layout_of(base.session, Window.of(view), element, base.held_as)
 
     views = operator.plain_view(*_torch.tree_map_only(SplitTensor, _on_meta, list(args)), **kwargs)

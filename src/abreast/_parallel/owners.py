@@ -1,0 +1,87 @@
+"""Which session splits each model's work. The record is kept beside the models, which stay as they are."""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch.autograd.function
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from abreast import _torch
+from abreast._split.session import Session
+
+# What runs inside these may run again in backward, under other callers, and must be cut as it was the first time.
+_RECOMPUTERS = (torch.utils.checkpoint.__file__, torch.autograd.function.__file__)
+
+
+class Owners:
+    def __init__(self) -> None:
+        self._models = WeakIdKeyDictionary()
+        self._members = WeakIdKeyDictionary()  # their modules and parameters
+        self._strangers = WeakIdKeyDictionary()  # looked for in the models, and not found
+        self._is_fresh = True
+
+    def add(self, model: nn.Module, session: Session) -> None:
+        self._models[model] = session
+        self._index(model, session)
+
+    def has(self, model: nn.Module, session: Session) -> bool:
+        return self._models.get(model) is session
+
+    def add_copy(self, original: nn.Parameter, copy: nn.Parameter) -> None:
+        if (session := self._members.get(original)) is not None:
+            self._members[copy] = session
+
+    def expire(self) -> None:
+        """A stranger may since have been made part of a model."""
+        self._is_fresh = False
+
+    def of(self, member: nn.Module | nn.Parameter) -> Session | None:
+        session: Session | None = self._members.get(member)
+        if session is None and not (self._is_fresh and member in self._strangers):
+            for model, its_session in list(self._models.items()):  # a layer may have been added
+                self._index(model, its_session, only_new=True)
+            self._is_fresh = True
+            if (session := self._members.get(member)) is None:
+                self._strangers[member] = True
+        return session
+
+    def of_running_module(self) -> Session | None:
+        """For a weight that is computed, which only the method that is using it can place."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame.f_code.co_filename not in _RECOMPUTERS:
+            module = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+            if isinstance(module, nn.Module) and _torch.is_initialised(module):
+                if (session := self._members.get(module)) is not None:
+                    return session  # type: ignore[no-any-return]
+                if (weight := next(module.parameters(), None)) is not None:
+                    return self.of(weight)
+            frame = frame.f_back
+        return None
+
+    def _index(self, model: nn.Module, session: Session, *, only_new: bool = False) -> None:
+        for member in members_of(model):
+            if not only_new or member not in self._members:
+                self._members[member] = session
+
+
+def members_of(model: nn.Module) -> Iterator[nn.Module | Tensor]:
+    """A model's modules and parameters, with those that it keeps in plain lists and dicts."""
+    seen: set[int] = set()
+    waiting: list[Any] = [model]
+    while waiting:
+        item = waiting.pop()
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, nn.Module | nn.Parameter):
+            yield item
+        if isinstance(item, nn.Module):
+            waiting += [*item.children(), *item.parameters(recurse=False)]
+            item = vars(item)
+        if isinstance(item, dict | list | tuple):
+            values = item.values() if isinstance(item, dict) else item
+            waiting += [each for each in values if isinstance(each, nn.Module | nn.Parameter | dict | list | tuple)]

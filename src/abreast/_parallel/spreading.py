@@ -1,0 +1,116 @@
+"""Splitting the work of chosen models, in a process that `abreast run` did not start.
+
+A model's outputs stay split, and outlive its calls. So the patches that split tensors need go in with the first model,
+and stay for as long as its cards do: until the process ends, or the simulation.
+"""
+
+import atexit
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+
+from abreast import _torch
+from abreast._devices.cards import Cards
+from abreast._parallel.owners import Owners
+from abreast._patching import patched
+from abreast._simulated import Simulated
+from abreast._split.dispatch import forget_plans
+from abreast._split.entry import handlers
+from abreast._split.session import Session, cutting
+from abreast._split.tally import Tally
+from abreast._split.tensor import SplitTensor
+
+
+class _ModelSession(Session):
+    """Unlike that of `abreast run`, it splits only the models that it was given."""
+
+
+def splits_everything() -> bool:
+    return Session.current is not None and not isinstance(Session.current, _ModelSession)
+
+
+class Spreading:
+    current: ClassVar["Spreading | None"] = None
+
+    def __init__(self) -> None:
+        self.owners = Owners()
+        self.patches = ExitStack()
+        self._simulated = Simulated.current
+        self._sessions: dict[tuple[int, ...], Session] = {}
+        self._tally = Tally()
+        self._keeps_key_on = False
+
+    @property
+    def is_on(self) -> bool:
+        """A simulation that starts later hides the cards that these models were spread over."""
+        return self._simulated is Simulated.current
+
+    @classmethod
+    def started(cls) -> "Spreading":
+        if cls.current is not None and cls.current.is_on:
+            return cls.current
+        spreading = cls()
+        spreading.patches.enter_context(spreading._installed())
+        if Simulated.current is None:
+            atexit.register(spreading.patches.close)
+        else:
+            Simulated.current.until_the_end.enter_context(spreading.patches)
+        return spreading
+
+    def session_on(self, cards: Sequence[int]) -> Session:
+        """Also readies this thread, and makes these the cards that `explain` speaks of."""
+        if (session := self._sessions.get(tuple(cards))) is None:
+            session = self._sessions[tuple(cards)] = _ModelSession(Cards(cards))
+            session.tally = self._tally
+        Session.current = session
+        _torch.intercept_on_this_thread()
+        return session
+
+    def outlast_inference_mode(self) -> None:
+        """When it ends, it puts back the dispatch keys that it found, and ours was not among them."""
+        if torch.is_inference_mode_enabled() and not self._keeps_key_on:
+            self._keeps_key_on = True
+            self.patches.enter_context(register_module_forward_pre_hook(lambda *_: _torch.intercept_on_this_thread()))
+
+    @contextmanager
+    def _installed(self) -> Iterator[None]:
+        stock_copy = nn.Parameter.__deepcopy__
+
+        def deepcopy(weight: nn.Parameter, memo: dict[int, Any]) -> Any:
+            copy = stock_copy(weight, memo)
+            self.owners.add_copy(weight, copy)  # so that a model's moving average is spread as the model is
+            return copy
+
+        with (
+            patched(Spreading, current=self),
+            patched(Session, current=Session.current),
+            patched(nn.Parameter, __deepcopy__=deepcopy),
+            register_optimizer_step_post_hook(self._after_step),
+            torch.compiler.set_stance("force_eager"),  # compiled kernels would read a split tensor's memory directly
+            cutting(handlers(self._session_for), spans_cards=True),
+        ):
+            try:
+                yield
+            finally:
+                forget_plans()  # they name cards that may be gone
+
+    def _session_for(self, weight: Tensor | None, args: Sequence[Any]) -> Session | None:
+        if not self.is_on:
+            return None
+        base = None if weight is None else _torch.view_base(weight)
+        if isinstance(base, nn.Parameter) and (session := self.owners.of(base)) is not None:
+            return session
+        for each in args:
+            if isinstance(each, SplitTensor):
+                return each.split_layout.session
+        return None if isinstance(base, nn.Parameter) else self.owners.of_running_module()
+
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        self.owners.expire()
+        for session in self._sessions.values():
+            session.after_step(optimizer)

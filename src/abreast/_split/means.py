@@ -1,0 +1,45 @@
+"""The gradient of a split tensor's mean is made in parts.
+
+Autograd spreads one number over the input's whole shape, and divides that. Left alone, the quotient would be a whole
+tensor as large as all the logits, made on the first card and then copied to the others.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from abreast import _torch
+from abreast._rules.operators import aten
+from abreast._simulated import seeing_cards
+from abreast._split.entry import cut_copy
+from abreast._split.tensor import SplitTensor, is_ordinary, is_split
+
+_NOTE = "abreast.input_layout"
+
+
+def _noting(op: Any) -> Callable[..., Any]:
+    run = _torch.passing_on(op)
+
+    def mean(x: Any, *args: Any, **kwargs: Any) -> Any:
+        result = run(x, *args, **kwargs)
+        if is_split(x) and result.grad_fn is not None:
+            result.grad_fn.metadata[_NOTE] = x.split_layout
+        return result
+
+    return mean
+
+
+def _divide(x: Tensor, count: Any) -> Any:
+    node = _torch.running_node()
+    layout = None if node is None else node.metadata.get(_NOTE)
+    with _torch.not_intercepting():
+        if layout is not None and not is_split(x) and x.shape == layout.window.size:
+            is_usual = (isinstance(x, SplitTensor) or is_ordinary(x)) and not _torch.transforms_are_active()
+            x = cut_copy(layout.session, x, layout.axis, layout.cut) if is_usual else x
+        return aten.div.Scalar(x, count)
+
+
+def mean_handlers() -> dict[Any, Callable[..., Any]]:
+    found = {aten.div.Scalar: _divide, **{op: _noting(op) for op in (aten.mean.default, aten.mean.dim)}}
+    return {op: seeing_cards(handler) for op, handler in found.items()}
