@@ -103,7 +103,7 @@ def test_under_the_command_it_changes_nothing():
 
 
 def test_the_end_of_a_simulation_restores_everything_and_leaves_outputs_readable(float64):
-    owners = torch.Tensor, torch.UntypedStorage, nn.Parameter, nn.parallel
+    owners = torch.Tensor, torch.UntypedStorage, nn.Parameter, nn.parallel, nn.DataParallel
     with abreast.simulate(2):
         pass
     before = [dict(vars(owner)) for owner in owners]
@@ -120,8 +120,17 @@ def test_the_end_of_a_simulation_restores_everything_and_leaves_outputs_readable
 def test_bad_input_is_named(cards):
     with pytest.raises(TypeError, match=r"takes an nn\.Module, and was given a function"):
         abreast.parallelize(lambda x: x)
-    with pytest.raises(TypeError, match=r"`1` is an nn\.DataParallel.*abreast\.DataParallel"):
-        abreast.parallelize(nn.Sequential(mlp(), nn.DataParallel(mlp())))
+    nn.Module.__init__(distributed := object.__new__(nn.parallel.DistributedDataParallel))
+    with pytest.raises(TypeError, match="has a process for each GPU"):
+        abreast.parallelize(distributed)
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_stock_data_parallel_makes_no_replicas_of_a_spread_model(cards, inside):
+    model, oracle = twice(mlp)
+    model = abreast.parallelize(nn.DataParallel(model)) if inside else nn.DataParallel(abreast.parallelize(model))
+    assert_step_agrees(model, oracle, x := batch())
+    assert not torch.allclose(nn.DataParallel(oracle)(x), oracle(x))
 
 
 def test_a_model_that_is_dropped_is_freed_with_its_copies(cards):

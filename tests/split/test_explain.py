@@ -1,4 +1,5 @@
 import inspect
+from xml.etree import ElementTree
 
 import torch
 from support import splitting
@@ -6,6 +7,7 @@ from torch import nn
 
 import abreast
 from abreast._frames import Line
+from abreast._split.tally import Reason
 
 
 def test_a_gather_is_reported_with_its_operator_line_bytes_and_reason():
@@ -57,6 +59,17 @@ def test_the_report_stays_a_few_lines_and_keeps_the_largest():
 
 def test_a_file_name_cannot_command_the_terminal():
     assert str(Line("/a\x1b[2J.py", 3)) == "/a\\x1b[2J.py:3"
+
+
+def test_the_notebook_table_has_a_row_for_each_gather_and_shows_names_as_text():
+    with splitting():
+        exec(compile("nn.Linear(4, 8)(torch.randn(6, 4)).flip(0)", "/<img src=x>&.py", "exec"))
+        table = abreast.explain()._repr_html_()
+    rows = [[cell.text for cell in row] for row in ElementTree.fromstring(f"<div>{table}</div>").iter("tr")]
+    assert rows[1:] == [
+        ["Split", None, None, "100% of the work", None],
+        ["Gathered", "/<img src=x>&.py:1", "aten.flip", "192 bytes in 1 gather", Reason.MIXES_ROWS.value],
+    ]
 
 
 def test_whole_gives_a_plain_tensor_through_which_gradients_flow():

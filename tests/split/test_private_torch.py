@@ -59,6 +59,31 @@ def test_an_operator_that_is_written_in_python_is_not_taken_for_compiled():
     assert _torch.compiled_operator("aten::square") is aten.square.default
 
 
+def test_a_watched_storage_notices_writes_and_not_reads_and_never_moves():
+    tensor = torch.ones(4)
+    address = tensor.data_ptr()
+    assert _torch.watch_writes(tensor)
+    assert (tensor @ tensor, _torch.is_unwritten(tensor)) == (4, True)
+    tensor.data[1:].zero_()
+    assert (_torch.is_unwritten(tensor), tensor.data_ptr()) == (False, address)
+    _torch.watch_writes(tensor)
+    _torch.stop_watching(_torch.plain_storage(tensor))
+    assert not _torch.is_unwritten(tensor)
+    assert not _torch.watch_writes(torch.from_numpy(tensor.numpy()))
+
+
+def test_inner_handlers_hide_outer_ones_for_a_while():
+    def giving(value):
+        return _torch.intercepting({aten.mm.default: lambda *args: torch.tensor(value)})
+
+    x = torch.ones(1, 1)
+    with giving(2):
+        with giving(3):
+            assert x.mm(x) == 3
+        assert x.mm(x) == 2
+    assert x.mm(x) == 1
+
+
 def test_a_view_knows_its_parameter():
     weight = nn.Parameter(torch.ones(2, 2))
     with torch.no_grad():

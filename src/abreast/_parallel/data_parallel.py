@@ -30,7 +30,10 @@ Model = TypeVar("Model", bound=nn.Module)
 
 _STOCK: Any = dict(vars(nn.DataParallel))
 _STOCK_ATTRIBUTES = {"module", "dim", "device_ids", "output_device", "src_device_obj"}
+_STEPS = ("forward", "scatter", "replicate", "parallel_apply", "gather")
+_HOMES_OF_FUNCTION = (nn.parallel, sys.modules[nn.DataParallel.__module__])
 _PREFIX = "module."
+_warned: dict[Any, Any] = {}
 _notices = WeakIdKeyDictionary()  # for each wrapped model
 
 
@@ -60,7 +63,6 @@ class DataParallel(nn.DataParallel[Model]):
         elif torch.cuda.is_available() and device_ids is not None:
             _check_cards(device_ids := list(device_ids))
         _STOCK["__init__"](self, module, device_ids, output_device, dim)
-        self.dim = dim
         _session(self)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
@@ -73,7 +75,7 @@ class DataParallel(nn.DataParallel[Model]):
             inputs, kwargs = (rows[0], keywords[0]) if rows else ((), {})
         if session is None:
             return self.module(*inputs, **kwargs)
-        session.sites.likeliest = self.dim or None
+        session.sites.likeliest = vars(self).get("dim") or None  # stock sets none where there is no card
         try:
             output = self.module(*inputs, **kwargs)
         finally:
@@ -146,9 +148,6 @@ class DataParallel(nn.DataParallel[Model]):
         return _restored(twin, copy.deepcopy(self.__getstate__(), memo))
 
 
-_warned: dict[Any, Any] = {}
-
-
 def _restored(wrapper: nn.Module, state: Any) -> nn.Module:
     wrapper.__setstate__(state)
     return wrapper
@@ -171,12 +170,7 @@ def _session(wrapper: nn.DataParallel[Any]) -> Session | None:
         return Session.current if Session.current is not None and Session.current.devices.count > 1 else None
     if len(wrapper.device_ids) < 2 or not torch.cuda.is_available():
         return None
-    spreading = Spreading.started()
-    session = spreading.session_on(wrapper.device_ids)
-    if not spreading.owners.has(wrapper.module, session):
-        spreading.owners.add(wrapper.module, session)
-        functional_for_spread_models(spreading)
-    return session
+    return spread(wrapper.module, wrapper.device_ids)
 
 
 def _card_of(module: nn.Module) -> torch.device | None:
@@ -214,15 +208,13 @@ def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
 
 def _watching_losses(wrapper: nn.DataParallel[Any], session: Session, output: Any, given: Any) -> Any:
     notice = _notices.get(wrapper.module) or _notices.setdefault(wrapper.module, Notice(session.devices.count))
-    if notice.is_given:
-        return output
 
-    def watch(tensor: Tensor) -> Tensor:
+    def watch(tensor: Tensor) -> Any:
         if tensor.dim() > 1:
             return tensor
         if tensor.dim() == 1:  # `loss.unsqueeze(0)` is usual, but so is one number for each example of a batch of one
             first = next((each for each in _torch.tree_leaves(given) if isinstance(each, Tensor)), None)
-            if first is None or first.is_nested or first.shape[wrapper.dim :][:1] == (1,):
+            if first is None or first.is_nested or first.shape[vars(wrapper).get("dim", 0) :][:1] == (1,):
                 return tensor
         return watched(tensor, notice)
 
@@ -264,35 +256,48 @@ def data_parallel(
 
 
 @contextmanager
-def _functional(replacement: Callable[..., Any]) -> Iterator[None]:
-    # The function hides the module of the same name.
-    with patched(nn.parallel, data_parallel=replacement), patched(_STOCK_HOME, data_parallel=replacement):
+def transparent_data_parallel() -> Iterator[None]:
+    names = (*_STEPS, "__init__", "__getattr__", "__setattr__", "__delattr__", _torch.load_own_state.__name__)
+    with ExitStack() as stack:
+        stack.enter_context(patched(nn.DataParallel, **{name: vars(DataParallel)[name] for name in names}))
+        for home in _HOMES_OF_FUNCTION:
+            stack.enter_context(patched(home, data_parallel=data_parallel))
         yield
 
 
-_STOCK_HOME = sys.modules[nn.DataParallel.__module__]
-
-
-def functional_for_spread_models(spreading: Spreading) -> None:
-    """A model may call `nn.parallel.data_parallel` on its own layers. Other models keep stock's."""
-    stock = nn.parallel.data_parallel
-    if getattr(stock, "spreading", None) is spreading:
-        return
-
-    @functools.wraps(stock)
-    def either(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        is_spread = isinstance(module, DataParallel) or (spreading.is_on and spreading.owners.of(module) is not None)
-        return (data_parallel if is_spread else stock)(module, *args, **kwargs)
-
-    vars(either)["spreading"] = spreading
-    spreading.patches.enter_context(_functional(either))
+def spread(model: nn.Module, cards: Sequence[int]) -> Session:
+    """Split a model's work over these cards from now on."""
+    if (spreading := Spreading.of_these_cards()) is None:
+        spreading = Spreading.start()
+        spreading.patches.enter_context(_never_replicating(spreading))
+    return spreading.add(model, cards)
 
 
 @contextmanager
-def transparent_data_parallel() -> Iterator[None]:
-    names = "__init__ forward scatter replicate parallel_apply gather __getattr__ __setattr__ __delattr__"
-    methods = {name: vars(DataParallel)[name] for name in (*names.split(), _torch.load_own_state.__name__)}
-    with ExitStack() as stack:
-        stack.enter_context(patched(nn.DataParallel, **methods))
-        stack.enter_context(_functional(data_parallel))
+def _never_replicating(spreading: Spreading) -> Iterator[None]:
+    """A spread model may be handed to stock DataParallel, or call it on its own layers. Other models keep stock's."""
+
+    def either(ours: Any, stock: Any, model_of: Callable[[Any], nn.Module]) -> Any:
+        @functools.wraps(stock)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            is_spread = bool(args) and (isinstance(args[0], DataParallel) or spreading.has(model_of(args[0])))
+            return (ours if is_spread else stock)(*args, **kwargs)
+
+        return call
+
+    steps = vars(nn.DataParallel)
+    changes: list[tuple[object, str, Any]] = [
+        (nn.DataParallel, name, either(vars(DataParallel)[name], steps[name], lambda wrapper: wrapper.module))
+        for name in _STEPS
+    ]
+    function = either(data_parallel, nn.parallel.data_parallel, lambda module: module)
+    changes += [(home, "data_parallel", function) for home in _HOMES_OF_FUNCTION]
+    before = [vars(owner)[name] for owner, name, _ in changes]
+    for change in changes:
+        setattr(*change)
+    try:
         yield
+    finally:
+        for (owner, name, ours), stock in zip(changes, before, strict=True):
+            if vars(owner)[name] is ours:  # `check` may have patched it first, and put stock's back already
+                setattr(owner, name, stock)

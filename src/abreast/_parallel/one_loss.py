@@ -6,6 +6,7 @@ The loss gets a class that notices the sum, so no other tensor pays for the watc
 import copy
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast import _torch
 from abreast._frames import user_line
-from abreast._split.subclasses import blend, unblended
+from abreast._split.subclasses import blend
 from abreast._split.tensor import SplitTensor
 from abreast._words import words
 
@@ -51,51 +52,55 @@ class _OneLoss(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        notice = next((_notices.get(each) for each in args if isinstance(each, _OneLoss)), None)
+        losses = [each for each in _torch.tree_leaves((args, kwargs)) if isinstance(each, _OneLoss)]
+        notice = _notices.get(losses[0]) if losses else None
         if notice is not None and name in _SUMS:
             notice.give()
-        if any(unblended(kind) is not _OneLoss for kind in types):  # the other class decides alone
-            args, kwargs = _torch.tree_map_only(_OneLoss, lambda loss: loss.as_subclass(Tensor), (args, kwargs))
-            return func(*args, **kwargs or {})
-        with _torch.without_subclass_functions():
+        # If the losses lie where we cannot find them, the call would come back here for ever.
+        with _unwatched(*losses) if losses else _torch.without_subclass_functions():
             result = func(*args, **kwargs or {})
-            if notice is not None and name in _KEEP_REPLICAS and not any(result is each for each in args):
-                return watched(result, notice, is_new=True)
-        return result
+        return watched(result, notice, is_new=True) if notice is not None and name in _KEEP_REPLICAS else result
 
     def __iter__(self) -> Iterator[Tensor]:
         """For Python's `sum(losses)`."""
         if (notice := _notices.get(self)) is not None:
             notice.give()
-        return iter(self.as_subclass(Tensor).reshape(1).unbind())
+        return iter(self.reshape(1).unbind())
 
-    # Torch treats a subclass differently in these, and a file must not name this one.
-
-    def __format__(self, format_spec: str) -> str:
-        return format(self._bare(), format_spec) if self.dim() == 0 else object.__format__(self, format_spec)
+    # A split tensor has methods of its own for these, which would show this class, or write it into a file.
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        if self.grad_fn is None:
-            return repr(self._bare())
-        return _torch.with_suffix(repr(self._bare().detach()), f"grad_fn=<{type(self.grad_fn).__name__}>")
+        with _unwatched(self):
+            return repr(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._bare().__reduce_ex__(protocol)
+        with _unwatched(self):
+            return self.__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return copy.deepcopy(self._bare() if self.is_leaf else self.as_subclass(Tensor), memo)
-
-    def _bare(self) -> Tensor:
-        with _torch.without_subclass_functions():
-            return self.detach().requires_grad_(self.requires_grad)
+        with _unwatched(self):
+            return copy.deepcopy(self, memo)
 
 
-def watched(output: Tensor, notice: Notice, *, is_new: bool = False) -> Tensor:
+@contextmanager
+def _unwatched(*losses: Tensor) -> Iterator[None]:
+    """Turning `__torch_function__` off instead would also turn off other classes', for the whole of a `backward`."""
+    kinds = [type(loss) for loss in losses]
+    try:
+        for loss in losses:
+            loss.__class__ = SplitTensor if isinstance(loss, SplitTensor) else Tensor
+        yield
+    finally:
+        for loss, kind in zip(losses, kinds, strict=True):
+            loss.__class__ = kind
+
+
+def watched(output: Any, notice: Notice, *, is_new: bool = False) -> Any:
     """`output`, made to give the notice when it is summed, if it is a single floating-point number."""
     kind = type(output)
-    if notice.is_given or kind not in (Tensor, SplitTensor) or output.shape not in ((), (1,)):
+    if kind not in (Tensor, SplitTensor) or output.layout is not torch.strided or _torch.transforms_are_active():
         return output
-    if not output.is_floating_point() or output.layout is not torch.strided or _torch.transforms_are_active():
+    if output.shape not in ((), (1,)) or not output.is_floating_point():
         return output
     if output.is_leaf and not is_new:  # it may be the model's own buffer
         output = output.as_subclass(_OneLoss)

@@ -21,33 +21,34 @@ class Owners:
     def __init__(self) -> None:
         self._models = WeakIdKeyDictionary()
         self._members = WeakIdKeyDictionary()  # their modules and parameters
-        self._strangers = WeakIdKeyDictionary()  # looked for in the models, and not found
         self._is_fresh = True
 
     def add(self, model: nn.Module, session: Session) -> None:
-        self._models[model] = session
-        self._index(model, session)
-
-    def has(self, model: nn.Module, session: Session) -> bool:
-        return self._models.get(model) is session
+        if self._models.get(model) is not session:
+            self._models[model] = session
+            self._index(model, session)
+        self.expire()
 
     def add_copy(self, original: nn.Parameter, copy: nn.Parameter) -> None:
         if (session := self._members.get(original)) is not None:
             self._members[copy] = session
 
-    def expire(self) -> None:
-        """A stranger may since have been made part of a model."""
+    def expire(self, *_: object) -> None:
+        """A model may have gained a layer. It is looked through again once an unknown weight is used."""
         self._is_fresh = False
 
     def of(self, member: nn.Module | nn.Parameter) -> Session | None:
         session: Session | None = self._members.get(member)
-        if session is None and not (self._is_fresh and member in self._strangers):
-            for model, its_session in list(self._models.items()):  # a layer may have been added
+        if session is None and not self._is_fresh:
+            for model, its_session in list(self._models.items()):
                 self._index(model, its_session, only_new=True)
             self._is_fresh = True
-            if (session := self._members.get(member)) is None:
-                self._strangers[member] = True
+            session = self._members.get(member)
         return session
+
+    def of_module(self, module: nn.Module) -> Session | None:
+        """A deep copy of a model is known only by its parameters."""
+        return self.of(module) or self.of(next(module.parameters(), module))
 
     def of_running_module(self) -> Session | None:
         """For a weight that is computed, which only the method that is using it can place."""
@@ -55,10 +56,9 @@ class Owners:
         while frame is not None and frame.f_code.co_filename not in _RECOMPUTERS:
             module = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
             if isinstance(module, nn.Module) and _torch.is_initialised(module):
-                if (session := self._members.get(module)) is not None:
-                    return session  # type: ignore[no-any-return]
-                if (weight := next(module.parameters(), None)) is not None:
-                    return self.of(weight)
+                session = self.of_module(module)
+                if session is not None or next(module.parameters(), None) is not None:
+                    return session
             frame = frame.f_back
         return None
 

@@ -5,8 +5,8 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from abreast._parallel.data_parallel import DataParallel, functional_for_spread_models
-from abreast._parallel.spreading import Spreading, splits_everything
+from abreast._parallel.data_parallel import spread
+from abreast._parallel.spreading import splits_everything
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -24,23 +24,7 @@ def parallelize(model: Model) -> Model:
         )
     if splits_everything() or torch.cuda.device_count() < 2:
         return model
-    for name, module in model.named_modules():
-        _refuse_replicas(name, module)
-    spreading = Spreading.started()
-    spreading.owners.add(model, spreading.session_on(range(torch.cuda.device_count())))
-    spreading.outlast_inference_mode()
-    functional_for_spread_models(spreading)
+    if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
+        raise TypeError("DistributedDataParallel has a process for each GPU: use it or parallelize, and not both.")
+    spread(model, range(torch.cuda.device_count()))
     return model
-
-
-def _refuse_replicas(name: str, module: nn.Module) -> None:
-    where = f"`{name}`" if name else "The model"
-    if isinstance(module, nn.parallel.DistributedDataParallel):
-        raise TypeError(
-            f"{where} is a DistributedDataParallel, which has a process for each GPU: use one or the other."
-        )
-    if isinstance(module, nn.DataParallel) and not isinstance(module, DataParallel) and len(module.device_ids) > 1:
-        raise TypeError(
-            f"{where} is an nn.DataParallel, whose replicas would not give one device's answer. "
-            "Use its `.module` in its place, or abreast.DataParallel."
-        )

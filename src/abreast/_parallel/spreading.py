@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.modules import module as modules
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from abreast import _torch
@@ -38,22 +38,19 @@ class Spreading:
     current: ClassVar["Spreading | None"] = None
 
     def __init__(self) -> None:
-        self.owners = Owners()
         self.patches = ExitStack()
+        self._owners = Owners()
         self._simulated = Simulated.current
         self._sessions: dict[tuple[int, ...], Session] = {}
         self._tally = Tally()
-        self._keeps_key_on = False
-
-    @property
-    def is_on(self) -> bool:
-        """A simulation that starts later hides the cards that these models were spread over."""
-        return self._simulated is Simulated.current
 
     @classmethod
-    def started(cls) -> "Spreading":
-        if cls.current is not None and cls.current.is_on:
-            return cls.current
+    def of_these_cards(cls) -> "Spreading | None":
+        """A simulation that starts later hides the cards that earlier models were spread over."""
+        return cls.current if cls.current is not None and cls.current._simulated is Simulated.current else None
+
+    @classmethod
+    def start(cls) -> "Spreading":
         spreading = cls()
         spreading.patches.enter_context(spreading._installed())
         if Simulated.current is None:
@@ -62,20 +59,26 @@ class Spreading:
             Simulated.current.until_the_end.enter_context(spreading.patches)
         return spreading
 
-    def session_on(self, cards: Sequence[int]) -> Session:
+    def add(self, model: nn.Module, cards: Sequence[int]) -> Session:
         """Also readies this thread, and makes these the cards that `explain` speaks of."""
         if (session := self._sessions.get(tuple(cards))) is None:
             session = self._sessions[tuple(cards)] = _ModelSession(Cards(cards))
             session.tally = self._tally
+            self._outlast_inference_mode()
+        self._owners.add(model, session)
         Session.current = session
         _torch.intercept_on_this_thread()
         return session
 
-    def outlast_inference_mode(self) -> None:
+    def has(self, module: nn.Module) -> bool:
+        return Spreading.of_these_cards() is self and self._owners.of_module(module) is not None
+
+    def _outlast_inference_mode(self) -> None:
         """When it ends, it puts back the dispatch keys that it found, and ours was not among them."""
-        if torch.is_inference_mode_enabled() and not self._keeps_key_on:
-            self._keeps_key_on = True
-            self.patches.enter_context(register_module_forward_pre_hook(lambda *_: _torch.intercept_on_this_thread()))
+        if torch.is_inference_mode_enabled():
+            self.patches.enter_context(
+                modules.register_module_forward_pre_hook(lambda *_: _torch.intercept_on_this_thread())
+            )
 
     @contextmanager
     def _installed(self) -> Iterator[None]:
@@ -83,7 +86,7 @@ class Spreading:
 
         def deepcopy(weight: nn.Parameter, memo: dict[int, Any]) -> Any:
             copy = stock_copy(weight, memo)
-            self.owners.add_copy(weight, copy)  # so that a model's moving average is spread as the model is
+            self._owners.add_copy(weight, copy)  # so that a model's moving average is spread as the model is
             return copy
 
         with (
@@ -91,6 +94,8 @@ class Spreading:
             patched(Session, current=Session.current),
             patched(nn.Parameter, __deepcopy__=deepcopy),
             register_optimizer_step_post_hook(self._after_step),
+            modules.register_module_module_registration_hook(self._owners.expire),
+            modules.register_module_parameter_registration_hook(self._owners.expire),
             torch.compiler.set_stance("force_eager"),  # compiled kernels would read a split tensor's memory directly
             cutting(handlers(self._session_for), spans_cards=True),
         ):
@@ -100,17 +105,17 @@ class Spreading:
                 forget_plans()  # they name cards that may be gone
 
     def _session_for(self, weight: Tensor | None, args: Sequence[Any]) -> Session | None:
-        if not self.is_on:
+        if Spreading.of_these_cards() is not self:
             return None
         base = None if weight is None else _torch.view_base(weight)
-        if isinstance(base, nn.Parameter) and (session := self.owners.of(base)) is not None:
+        if isinstance(base, nn.Parameter) and (session := self._owners.of(base)) is not None:
             return session
         for each in args:
             if isinstance(each, SplitTensor):
                 return each.split_layout.session
-        return None if isinstance(base, nn.Parameter) else self.owners.of_running_module()
+        return None if isinstance(base, nn.Parameter) else self._owners.of_running_module()
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
-        self.owners.expire()
+        self._owners.expire()
         for session in self._sessions.values():
             session.after_step(optimizer)
