@@ -90,7 +90,8 @@ def _row(tag: str, cells: Sequence[str]) -> str:
 def _named(line: Line) -> str:
     """A notebook's cell has the name of a temporary file, which would tell its author nothing."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    cell = shell and shell.compile.format_code_name(line.file)
+    name_of = getattr(getattr(shell, "compile", None), "format_code_name", None)  # since IPython 8
+    cell = name_of and name_of(line.file)
     return f"{cell[1]}:{line.number}" if cell else str(line)
 
 

@@ -10,11 +10,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from pairs import assert_split_and_same, assert_step_agrees, batch, mlp, twice
-from support import assert_same
+from support import assert_same, splitting_over_cards
 from torch import nn
 from torch.nn.utils import rnn
 
 import abreast
+from abreast._parallel.data_parallel import transparent_data_parallel
 from abreast._split.tensor import is_split
 
 
@@ -85,6 +86,13 @@ def test_device_ids_and_output_device_are_obeyed(cards):
     assert output.device == x.device
     assert_split_and_same(output, oracle(x))
     assert abreast.DataParallel(oracle, output_device=-1)(x).is_cpu
+
+
+@pytest.mark.simulate(2)
+def test_under_the_command_in_one_process_only_an_output_device_that_exists_is_obeyed():
+    with splitting_over_cards(2), transparent_data_parallel():
+        outputs = [nn.DataParallel(mlp().to(1), [1, 2, 3], named)(batch()) for named in (None, 0, 3)]
+    assert list(map(cards_of, outputs)) == [[1, 0], [0, 1], [1, 0]]
 
 
 def test_one_device_id_moves_the_model_and_splits_nothing(cards):

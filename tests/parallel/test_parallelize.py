@@ -87,6 +87,25 @@ def test_a_split_output_moves_and_mixes_as_a_whole_one_does(cards):
             actual + stray
 
 
+USES = {
+    "a kernel whose buffer differs by device": lambda y: torch.autograd.grad(F.logsigmoid(y).sum(), y)[0],
+    "a draw like it": lambda y: y + torch.randn_like(y),
+    "an index that is read before dispatch": lambda y: torch.arange(9).cuda().tensor_split((y > 9).sum(1).cpu())[-1],
+    "an operator that reads its memory": lambda y: torch.linalg.matrix_rank(y.detach(), out=y.new_zeros(()).long()),
+    "a tensor that C++ makes": lambda y: F.one_hot(y.argmax(1), 3),
+}
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_what_depends_on_the_device_is_as_on_one_card(cards, use):
+    x, results = batch(), []
+    for output in (outputs := [model(x) for model in pair()]):
+        torch.manual_seed(1)
+        results.append(use(output))
+    assert_split_and_same(*outputs)
+    assert_same(*results)
+
+
 @pytest.mark.parametrize("count", [0, 1])
 def test_with_one_card_or_none_nothing_is_installed(count, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: count)

@@ -93,7 +93,10 @@ def _forgetting(stock: Callable[..., Any], *, lends: bool = False) -> Callable[.
 
 @contextmanager
 def keeping_copies() -> Iterator[None]:
-    """Step in where memory is lent out, and where it is resized, which torch 2.13 cannot do to a watched storage."""
+    """Step in where memory is lent out, and where a watched storage would not do.
+
+    Torch 2.13 breaks one that it resizes, and CUDA's allocator ignores `record_stream` for it.
+    """
     array_interface: Any = Tensor.__cuda_array_interface__
     to_dlpack = _forgetting(torch.to_dlpack, lends=True)
     with ExitStack() as stack:
@@ -102,6 +105,7 @@ def keeping_copies() -> Iterator[None]:
             patched(
                 Tensor,
                 resize_=_forgetting(Tensor.resize_),
+                record_stream=_forgetting(Tensor.record_stream),
                 resize_as_=_forgetting(Tensor.resize_as_),
                 __dlpack__=_forgetting(Tensor.__dlpack__, lends=True),
                 __cuda_array_interface__=property(_forgetting(array_interface.fget, lends=True)),

@@ -38,6 +38,9 @@ class Devices(ABC):
     def forget_copies(self, wholes: Iterable[Tensor]) -> None:  # noqa: B027
         """Free what `bring` has kept of tensors that are about to change."""
 
+    def note_values(self, tensor: Tensor, *, is_first: bool) -> None:  # noqa: B027
+        """Say that a whole tensor is about to be cut, and so must hold the same values in every process."""
+
     def take_leads(self, whole: Tensor) -> None:  # noqa: B027
         """Overwrite a contiguous tensor, which every process has computed, with the first process's."""
 

@@ -59,7 +59,8 @@ class DataParallel(nn.DataParallel[Model]):
             module = module.module
         if splits_everything():  # the command has chosen the cards, and the script sees one
             home = _card_of(module)
-            device_ids, output_device = [0 if home is None else home.index], None
+            device_ids = [0 if home is None else home.index]
+            output_device = output_device if _can_reach(output_device) else None
         elif torch.cuda.is_available() and device_ids is not None:
             _check_cards(device_ids := list(device_ids))
         _STOCK["__init__"](self, module, device_ids, output_device, dim)
@@ -81,7 +82,9 @@ class DataParallel(nn.DataParallel[Model]):
         finally:
             session.sites.likeliest = None
         output = _watching_losses(self, session, output, (inputs, kwargs))
-        return self.gather([output], self.output_device) if len(self.device_ids) > 1 else output
+        if len(self.device_ids) > 1 or (session.devices.spans_cards and self.output_device != self.device_ids[0]):
+            return self.gather([output], self.output_device)
+        return output
 
     # Stock's four steps, for a subclass that spells them out. It finds a single replica: the model itself.
 
@@ -164,13 +167,21 @@ def _check_cards(device_ids: Sequence[Any]) -> None:
         raise ValueError(f"device_ids={indices} must name one or more different GPUs among these: {[*range(count)]}.")
 
 
+def _can_reach(output_device: Any) -> bool:
+    """On ranks every card is the rank's own. In one process, the script's targets really lie on the one it named."""
+    session = Session.current
+    if output_device is None or session is None or not session.devices.spans_cards:
+        return False
+    return _torch.card_index(output_device) < session.devices.count
+
+
 def _session(wrapper: nn.DataParallel[Any]) -> Session | None:
     """The session that splits the wrapped model's work from now on, if there are devices to split it over."""
     if splits_everything():
         return Session.current if Session.current is not None and Session.current.devices.count > 1 else None
     if len(wrapper.device_ids) < 2 or not torch.cuda.is_available():
         return None
-    return spread(wrapper.module, wrapper.device_ids)
+    return started_spreading().add(wrapper.module, wrapper.device_ids)
 
 
 def _card_of(module: nn.Module) -> torch.device | None:
@@ -265,12 +276,11 @@ def transparent_data_parallel() -> Iterator[None]:
         yield
 
 
-def spread(model: nn.Module, cards: Sequence[int]) -> Session:
-    """Split a model's work over these cards from now on."""
+def started_spreading() -> Spreading:
     if (spreading := Spreading.of_these_cards()) is None:
         spreading = Spreading.start()
         spreading.patches.enter_context(_never_replicating(spreading))
-    return spreading.add(model, cards)
+    return spreading
 
 
 @contextmanager

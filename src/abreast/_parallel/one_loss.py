@@ -59,7 +59,9 @@ class _OneLoss(Tensor):
         # If the losses lie where we cannot find them, the call would come back here for ever.
         with _unwatched(*losses) if losses else _torch.without_subclass_functions():
             result = func(*args, **kwargs or {})
-        return watched(result, notice, is_new=True) if notice is not None and name in _KEEP_REPLICAS else result
+        if notice is None or name not in _KEEP_REPLICAS or any(result is each for each in args):
+            return result
+        return watched(result, notice, is_new=True)
 
     def __iter__(self) -> Iterator[Tensor]:
         """For Python's `sum(losses)`."""

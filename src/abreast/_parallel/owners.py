@@ -27,7 +27,6 @@ class Owners:
         if self._models.get(model) is not session:
             self._models[model] = session
             self._index(model, session)
-        self.expire()
 
     def add_copy(self, original: nn.Parameter, copy: nn.Parameter) -> None:
         if (session := self._members.get(original)) is not None:
@@ -37,9 +36,9 @@ class Owners:
         """A model may have gained a layer. It is looked through again once an unknown weight is used."""
         self._is_fresh = False
 
-    def of(self, member: nn.Module | nn.Parameter) -> Session | None:
+    def of(self, member: nn.Module | nn.Parameter, *, looks_again: bool = True) -> Session | None:
         session: Session | None = self._members.get(member)
-        if session is None and not self._is_fresh:
+        if session is None and looks_again and not self._is_fresh:
             for model, its_session in list(self._models.items()):
                 self._index(model, its_session, only_new=True)
             self._is_fresh = True

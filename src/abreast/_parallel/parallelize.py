@@ -5,7 +5,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from abreast._parallel.data_parallel import spread
+from abreast._parallel.data_parallel import started_spreading
 from abreast._parallel.spreading import splits_everything
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -26,5 +26,7 @@ def parallelize(model: Model) -> Model:
         return model
     if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
         raise TypeError("DistributedDataParallel has a process for each GPU: use it or parallelize, and not both.")
-    spread(model, range(torch.cuda.device_count()))
+    spreading = started_spreading()
+    spreading.add(model, range(torch.cuda.device_count()))
+    spreading.outlast_inference_mode()
     return model

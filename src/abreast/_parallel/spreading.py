@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
 
 from abreast import _torch
 from abreast._devices.cards import Cards
@@ -43,6 +44,7 @@ class Spreading:
         self._simulated = Simulated.current
         self._sessions: dict[tuple[int, ...], Session] = {}
         self._tally = Tally()
+        self._hook: RemovableHandle | None = None
 
     @classmethod
     def of_these_cards(cls) -> "Spreading | None":
@@ -64,7 +66,6 @@ class Spreading:
         if (session := self._sessions.get(tuple(cards))) is None:
             session = self._sessions[tuple(cards)] = _ModelSession(Cards(cards))
             session.tally = self._tally
-            self._outlast_inference_mode()
         self._owners.add(model, session)
         Session.current = session
         _torch.intercept_on_this_thread()
@@ -73,12 +74,11 @@ class Spreading:
     def has(self, module: nn.Module) -> bool:
         return Spreading.of_these_cards() is self and self._owners.of_module(module) is not None
 
-    def _outlast_inference_mode(self) -> None:
+    def outlast_inference_mode(self) -> None:
         """When it ends, it puts back the dispatch keys that it found, and ours was not among them."""
-        if torch.is_inference_mode_enabled():
-            self.patches.enter_context(
-                modules.register_module_forward_pre_hook(lambda *_: _torch.intercept_on_this_thread())
-            )
+        if torch.is_inference_mode_enabled() and self._hook is None:
+            self._hook = modules.register_module_forward_pre_hook(lambda *_: _torch.intercept_on_this_thread())
+            self.patches.enter_context(self._hook)
 
     @contextmanager
     def _installed(self) -> Iterator[None]:
@@ -108,12 +108,10 @@ class Spreading:
         if Spreading.of_these_cards() is not self:
             return None
         base = None if weight is None else _torch.view_base(weight)
-        if isinstance(base, nn.Parameter) and (session := self._owners.of(base)) is not None:
-            return session
-        for each in args:
-            if isinstance(each, SplitTensor):
-                return each.split_layout.session
-        return None if isinstance(base, nn.Parameter) else self._owners.of_running_module()
+        under_way = next((each.split_layout.session for each in args if isinstance(each, SplitTensor)), None)
+        if isinstance(base, nn.Parameter):
+            return self._owners.of(base, looks_again=under_way is None) or under_way
+        return under_way or self._owners.of_running_module()
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         self._owners.expire()

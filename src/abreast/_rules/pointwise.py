@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from abreast import _torch
 from abreast._geometry import is_dense, memory_order
 from abreast._rules.notation import RULES, Axes, Rule, composition_for, named, rule, rule_for, spelled
 from abreast._rules.operators import Call, Operator, aten
@@ -42,7 +43,7 @@ def log_sigmoid(call: Call) -> Axes:
     """Only the CPU's kernel fills its buffer."""
     return (
         pointwise(call)
-        if call.self.is_cpu
+        if _torch.has_cpu_kernels(call.self)
         else spelled(call, "* -> *, same" if "forward" in call.operator.name else "*, * -> *")
     )
 

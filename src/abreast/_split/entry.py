@@ -4,7 +4,6 @@ The script's own tensor is never replaced, so what `forward` does to it in place
 """
 
 import os
-import zlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -29,8 +28,6 @@ if TYPE_CHECKING:
 
 # Given a call's weight, if it has one, and its arguments: the session that splits it, or None to leave it alone.
 SessionFor = Callable[[Tensor | None, Sequence[Any]], "Session | None"]
-
-_SAMPLED = 4096  # elements in a checksum
 
 
 def cut_copy(session: "Session", tensor: Tensor, axis: int, cut: Cut, origin: Site | None = None) -> Tensor:
@@ -128,9 +125,10 @@ def _cut_input(session: "Session", operator: Operator, meeting: Meeting, row: li
             return Reason.GATHERED_AT_ONCE
         if x.shape[axis] < 2:
             return Reason.ONE_ROW
-        if site.is_new and len(session.devices.held) < session.devices.count:  # it makes the host wait
+        _note_values(session.devices, x, is_first=site.is_new)
+        if site.is_new:
             site.is_new = False
-            session.devices.digest += _checksum(x) + _checksum(meeting.weight)
+            _note_values(session.devices, meeting.weight, is_first=True)
         x = cut_copy(session, x, axis, Cut.even(x.shape[axis], session.devices.count), site)
         place.put(row, x)
     for position, axis in meeting.along:
@@ -166,16 +164,6 @@ def _cut_like(x: SplitTensor, state: Tensor, axis: int) -> Tensor:
     return cut_copy(layout.session, state, axis, layout.cut, x.split_storage.origin)  # type: ignore[attr-defined]
 
 
-def _checksum(tensor: Tensor) -> int:
-    """Ranks whose data or weights differ run the same operators, so only values give them away.
-
-    It is coarse, since a kernel on a card may give each rank other last bits.
-    """
-    if isinstance(tensor, SplitTensor) or not (
-        tensor.is_floating_point() or tensor.dtype in (torch.int32, torch.int64)
-    ):
-        return 0
-    elements = tensor.detach().reshape(-1)
-    sample = elements[:: len(elements) // _SAMPLED + 1].double().abs()
-    total = (sample * torch.arange(1, len(sample) + 1, device=sample.device)).sum()
-    return zlib.crc32(f"{total.item():.3e}".encode())
+def _note_values(devices: Devices, tensor: Tensor, *, is_first: bool) -> None:
+    if not isinstance(tensor, SplitTensor):
+        devices.note_values(tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor), is_first=is_first)

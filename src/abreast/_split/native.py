@@ -9,7 +9,7 @@ import functools
 import multiprocessing.queues
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib.machinery import ExtensionFileLoader
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
@@ -21,6 +21,7 @@ from torch import Tensor
 from abreast import _torch
 from abreast._frames import user_line
 from abreast._patching import patched
+from abreast._simulated import seeing_cards
 from abreast._split.tally import Reason, Why
 from abreast._split.tensor import SplitTensor, exposed, gather_within, values
 
@@ -94,9 +95,11 @@ class _Extensions:
         for name in sorted(_torch.opaque_operators() - self._known):
             self._known.add(name)
             if (op := _torch.compiled_operator(name)) is not None:
-                self._stack.enter_context(
-                    _torch.intercepting_also(op, with_whole_arguments(_torch.passing_on(op), name))
-                )
+                self._stack.enter_context(_given_whole_arguments(op, name))
+
+
+def _given_whole_arguments(op: Any, name: str) -> AbstractContextManager[None]:
+    return _torch.intercepting_also(op, seeing_cards(with_whole_arguments(_torch.passing_on(op), name)))
 
 
 def _takes_tensors(signature: str) -> bool:
@@ -150,10 +153,9 @@ def whole_for_native_code() -> Iterator[None]:
         stack.enter_context(patched(_torch.HigherOrderOperator, __call__=call_higher_order))
         stack.enter_context(patched(torch, to_dlpack=to_dlpack))
         stack.enter_context(patched(torch.utils.dlpack, to_dlpack=to_dlpack))
-        stack.enter_context(_torch.intercepting_also(_TENSOR_SPLIT, _tensor_split))
+        stack.enter_context(_torch.intercepting_also(_TENSOR_SPLIT, seeing_cards(_tensor_split)))
         for op in _MATRIX_RANKS:
-            whole = with_whole_arguments(_torch.passing_on(op), "aten.linalg_matrix_rank")
-            stack.enter_context(_torch.intercepting_also(op, whole))
+            stack.enter_context(_given_whole_arguments(op, "aten.linalg_matrix_rank"))
         # TorchScript's fuser makes kernels of its own.
         stack.enter_context(torch.jit.optimized_execution(False))
         yield

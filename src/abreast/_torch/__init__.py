@@ -46,6 +46,11 @@ def has_own_dispatch(tensor: Tensor) -> bool:
     return bool(_C._dispatch_keys(tensor).has(_C.DispatchKey.Python))
 
 
+def has_cpu_kernels(tensor: Tensor) -> bool:
+    """Unlike `is_cpu`, also true on a virtual card."""
+    return bool(_C._dispatch_keys(tensor).has(_C.DispatchKey.CPU))
+
+
 def with_suffix(printed: str, suffix: str) -> str:
     """Add an item to a printed tensor, and break the line where torch would."""
     return str(torch._tensor_str._add_suffixes(printed[:-1], [suffix], printed.index("(") + 1, False))

@@ -52,6 +52,8 @@ class RowPlan:
                 self._takes.append(
                     (signature.place_of("device"), lambda home, slot: home and devices.place(home, slot))
                 )
+            if "non_blocking" in signature.names:  # the script will wait for its own card, and for no other
+                self._takes.append((signature.place_of("non_blocking"), lambda wanted, slot: wanted and not slot))
             if operator.op.namespace != "aten":
                 self._kernel = self._run_on_own_card
         # The commonest call on a rank needs nothing but the parts that stand at these positions.
