@@ -3,14 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from pairs import assert_split_and_same, assert_step_agrees, batch, mlp, pair
+from pairs import assert_split_and_same, assert_step_agrees, batch, mlp, pair, twice
 from support import assert_same
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import abreast
 from abreast._devices import copies
 from abreast._split.tensor import is_split
+from abreast._virtual.machine import CPU, Machine, tensors_in
 
 
 def stepped(**options):
@@ -78,6 +78,16 @@ def test_a_write_through_an_alias_that_was_taken_earlier(cards, alias_of):
     aliases = [alias_of(model[0].weight) for model in models]
     for _ in range(2):
         assert_split_and_same(*(model(x) for model in models))
+        for alias in aliases:
+            alias.add_(torch.arange(4, device=alias.device))
+
+
+def test_a_write_through_an_address_that_was_lent_before_parallelize_is_seen_after_a_backward(cards):
+    models, x = twice(mlp), batch()
+    aliases = [torch.from_dlpack(model[0].weight.detach()) for model in models]
+    abreast.parallelize(models[0])
+    for _ in range(2):
+        assert_step_agrees(*models, x)
         for alias in aliases:
             alias.add_(torch.arange(4, device=alias.device))
 
@@ -150,7 +160,7 @@ def test_a_data_set_on_the_first_card_does_not_pile_up_on_the_others(cards):
 
 
 def test_the_first_card_holds_no_more_of_the_logits_and_their_gradient_than_the_others(cards):
-    model, x, peaks = abreast.parallelize(nn.Linear(2, 500).cuda()), batch(300 * cards, 2), []
+    model, x = abreast.parallelize(nn.Linear(2, 500).cuda()), batch(300 * cards, 2)
     model(x).square().mean().backward()
     before = [torch.cuda.memory_allocated(card) for card in range(cards)]
     for card in range(cards):
@@ -170,33 +180,36 @@ def two_steps(model):
     return logits
 
 
-def test_a_step_brings_nothing_to_the_host(monkeypatch):
-    class Reads(TorchDispatchMode):
-        """Beneath the virtual cards' own mode, it sees each part's operators."""
+class HostReads:
+    """An observer of virtual cards, which sees each part's operators."""
 
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            seen.append(op)
-            if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags):
-                reads.append(op)
-            return op(*args, **kwargs or {})
+    def __init__(self):
+        self.products, self.reads = 0, []
 
-    seen, reads = [], []
-    with Reads(), abreast.simulate(2):
-        from abreast._virtual.machine import CPU, Machine
+    def call(self, func, args, kwargs, perform):
+        return perform(func, args, kwargs)
 
-        monkeypatch.setattr(torch.cuda, "synchronize", lambda *_: reads.append("synchronize"))
-        model, run = abreast.parallelize(mlp().cuda()), Machine.current.place_named
-        with monkeypatch.context() as patch:
-            patch.setattr(
-                Machine.current, "place_named", lambda name: (run(name) == CPU and reads.append(name), run(name))[1]
-            )
-            logits = two_steps(model)
-            assert seen.count(torch.ops.aten.addmm.default) == 8
-            assert reads == []
-            logits.sum().item(), logits.cpu()
-        assert torch.ops.aten._local_scalar_dense.default in reads
-        assert len(reads) > 1
-        monkeypatch.undo()
+    def refused(self, error, tensors):
+        raise error
+
+    def operator(self, op, args, kwargs, run):
+        result, place_of = run(), Machine.current.place_of
+        self.products += op is torch.ops.aten.addmm.default
+        reads_card = any(place_of(each) != CPU for each in tensors_in(args))
+        needs_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
+        if reads_card and (needs_values or any(place_of(each) == CPU for each in tensors_in([result]))):
+            self.reads.append(op.overloadpacket.__name__)
+        return result
+
+
+@pytest.mark.simulate(2)
+def test_a_step_brings_nothing_to_the_host():
+    model = abreast.parallelize(mlp().cuda())
+    Machine.current.observer = host = HostReads()
+    logits = two_steps(model)
+    assert (host.products, host.reads) == (8, [])
+    logits.sum().item(), logits.cpu()
+    assert host.reads == ["_local_scalar_dense", "_to_copy", "_to_copy"]
 
 
 @pytest.mark.gpu

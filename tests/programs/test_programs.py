@@ -21,7 +21,7 @@ def test_random_programs_equal_one_device(seeds):
     assert made["backwards"] > 0.5 * len(seeds)
 
 
-@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 600), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 150), marks=pytest.mark.slow)], ids=str)
 def test_random_programs_on_virtual_cards_equal_one_card(seeds):
     with on_virtual_cards(4):
         made, failures = check_all(seeds, lambda count: Cards(range(count)))

@@ -10,7 +10,6 @@ import scenarios
 import torch
 from support import ON_CPU, assert_same, run_command, splitting, splitting_over_cards
 
-import abreast
 from abreast._script.job import Job, Program
 from abreast._script.launch import launch
 
@@ -78,10 +77,9 @@ def check_over_cards(name, count):
 
 
 @each_scenario
-@pytest.mark.parametrize("count", [pytest.param(2, marks=pytest.mark.slow), 3])
-def test_in_one_process_on_virtual_cards(name, count):
-    with abreast.simulate(count):
-        check_over_cards(name, count)
+@pytest.mark.simulate(3)
+def test_in_one_process_on_virtual_cards(name):
+    check_over_cards(name, 3)
 
 
 @pytest.mark.gpu

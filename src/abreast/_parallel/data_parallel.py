@@ -16,12 +16,13 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast import _torch
 from abreast._frames import user_line
+from abreast._parallel.containers import mapped, moved
 from abreast._parallel.one_loss import Notice, watched
+from abreast._parallel.prefixes import load_any_prefix
 from abreast._parallel.spreading import Spreading, splits_everything
 from abreast._patching import patched
 from abreast._split.session import Session
@@ -32,7 +33,6 @@ _STOCK: Any = dict(vars(nn.DataParallel))
 _STOCK_ATTRIBUTES = {"module", "dim", "device_ids", "output_device", "src_device_obj"}
 _STEPS = ("forward", "scatter", "replicate", "parallel_apply", "gather")
 _HOMES_OF_FUNCTION = (nn.parallel, sys.modules[nn.DataParallel.__module__])
-_PREFIX = "module."
 _warned: dict[Any, Any] = {}
 _notices = WeakIdKeyDictionary()  # for each wrapped model
 
@@ -89,7 +89,7 @@ class DataParallel(nn.DataParallel[Model]):
     # Stock's four steps, for a subclass that spells them out. It finds a single replica: the model itself.
 
     def scatter(self, inputs: Any, kwargs: Any, device_ids: Any) -> Any:
-        inputs, kwargs = _moved((tuple(inputs or ()), kwargs or {}), _card_of(self.module))
+        inputs, kwargs = moved((tuple(inputs or ()), kwargs or {}), _card_of(self.module))
         return (inputs,), (kwargs,)
 
     def replicate(self, module: Model, device_ids: Any) -> list[Model]:
@@ -114,7 +114,7 @@ class DataParallel(nn.DataParallel[Model]):
             return _STOCK["gather"](self, outputs, output_device)
         if not self.device_ids or output_device == self.device_ids[0]:  # the default means beside the model
             return outputs[0]
-        return _moved(outputs[0], "cpu" if output_device == -1 else torch.device(output_device))
+        return moved(outputs[0], "cpu" if output_device == -1 else torch.device(output_device))
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -189,34 +189,6 @@ def _card_of(module: nn.Module) -> torch.device | None:
     return first.device if first is not None and first.is_cuda else None
 
 
-def _moved(value: Any, device: Any) -> Any:
-    if device is None:
-        return value
-    return _mapped(value, lambda tensor: tensor.to(device))
-
-
-def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A container is copied only if something in it changes, because `forward` may fill it in."""
-    if isinstance(value, PackedSequence):  # its sizes stay on the CPU
-        data, sizes, *orders = value
-        return type(value)(change(data), sizes, *(_mapped(order, change) for order in orders))
-    if isinstance(value, Tensor):
-        return change(value)
-    if not isinstance(value, dict | list | tuple):
-        return value
-    items = list(value.items() if isinstance(value, dict) else enumerate(value))
-    changes = {key: new for key, old in items if (new := _mapped(old, change)) is not old}
-    if not changes:
-        return value
-    if isinstance(value, tuple):
-        fields = [changes.get(key, old) for key, old in items]
-        return type(value)(*fields) if hasattr(value, "_fields") else type(value)(fields)
-    changed = copy.copy(value)
-    for key, new in changes.items():
-        changed[key] = new
-    return changed
-
-
 def _watching_losses(wrapper: nn.DataParallel[Any], session: Session, output: Any, given: Any) -> Any:
     notice = _notices.get(wrapper.module) or _notices.setdefault(wrapper.module, Notice(session.devices.count))
 
@@ -229,27 +201,10 @@ def _watching_losses(wrapper: nn.DataParallel[Any], session: Session, output: An
                 return tensor
         return watched(tensor, notice)
 
-    return _mapped(output, watch)
+    return mapped(output, watch)
 
 
-def _load(self: nn.Module, state: dict[str, Any], prefix: str, *others: Any) -> None:
-    """Take a checkpoint with one `module.` fewer or more, too. `state` is `load_state_dict`'s own copy."""
-    names = [key.removeprefix(prefix) for key in state if key.startswith(prefix)]
-    named = self.named_parameters(remove_duplicate=False), self.named_buffers(remove_duplicate=False)
-    wanted = {name for name, _ in chain(*named)}
-    spellings: list[Callable[[str], str]] = [
-        lambda name: name,
-        lambda name: name if _torch.is_registered(self, name.partition(".")[0]) and name in wanted else _PREFIX + name,
-        lambda name: name.removeprefix(_PREFIX) if name.startswith(2 * _PREFIX) else name,
-    ]
-    if not any(name.startswith(_PREFIX) for name in names):
-        del spellings[0]
-    spell = max(spellings, key=lambda spell: len(wanted.intersection(map(spell, names))))
-    state.update({prefix + spell(name): state.pop(prefix + name) for name in names})
-    _torch.load_own_state(self, state, prefix, *others)
-
-
-setattr(DataParallel, _torch.load_own_state.__name__, _load)
+setattr(DataParallel, _torch.load_own_state.__name__, load_any_prefix)
 
 
 def data_parallel(
