@@ -211,6 +211,15 @@ def test_the_function_is_ours_for_a_spread_model_and_stocks_for_others(cards):
     assert_same(nn.parallel.data_parallel(oracle, x, [0, 1]), torch.cat([oracle(half) for half in x.chunk(2)]))
 
 
+@pytest.mark.simulate(2)
+def test_check_still_examines_stock_once_a_model_is_spread():
+    before = abreast.check(mlp().cuda(), batch()).findings
+    model, oracle = wrapped()
+    for after in (abreast.check(each, batch()).findings for each in (oracle, model)):
+        assert [each.kind for each in after] == [each.kind for each in before] != []
+    assert is_split(model(batch()))
+
+
 class WithLoss(nn.Linear):
     def forward(self, x, finish=lambda loss: loss):
         return {"loss": finish(super().forward(x).square().mean())}

@@ -18,6 +18,8 @@ from abreast._diagnose.trial import Trial
 from abreast._diagnose.twins import story_of
 from abreast._diagnose.values import combines_to
 from abreast._errors import UsageError
+from abreast._parallel.spreading import Spreading
+from abreast._patching import patched
 from abreast._report.findings import Report
 from abreast._torch import modes
 from abreast._virtual.machine import CPU, Machine
@@ -42,6 +44,7 @@ def check(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
         if (machine := Machine.current) is None:
             model, inputs, keywords = _off_real_cards(model, inputs, keywords)
             machine = stack.enter_context(running(Machine(2)))
+        stack.enter_context(patched(Spreading, is_paused=True))  # the question is what stock would do
         _refuse_what_shows_nothing(machine, model, (inputs, keywords), dim)
         stack.enter_context(_generators_kept(machine))
         stack.enter_context(_on_first_card(machine, model))

@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from abreast._diagnose.examiner import Examiner
 
 STOCK_FORWARD = nn.DataParallel.forward
-_STOCK_SCATTER = nn.DataParallel.scatter
 _SECONDS_OF_WAITING = 0.5  # after which a replica that computes nothing is taken to wait for another
 _seeds = itertools.count(1)
 
@@ -64,7 +63,7 @@ class WrapperCall:
 
 
 def call_alone(wrapper: Any, args: Any, kwargs: Any) -> Any:
-    if type(wrapper).scatter is _STOCK_SCATTER:
+    if type(wrapper).scatter is nn.DataParallel.scatter:
         args, kwargs = on_card((args, kwargs), wrapper.device_ids[0])
     else:  # a subclass may unpack its own kind of batch
         (args,), (kwargs,) = wrapper.scatter(args, kwargs, wrapper.device_ids[:1])

@@ -29,7 +29,6 @@ from abreast._split.session import Session
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_STOCK: Any = dict(vars(nn.DataParallel))
 _STOCK_ATTRIBUTES = {"module", "dim", "device_ids", "output_device", "src_device_obj"}
 _STEPS = ("forward", "scatter", "replicate", "parallel_apply", "gather")
 _HOMES_OF_FUNCTION = (nn.parallel, sys.modules[nn.DataParallel.__module__])
@@ -57,13 +56,20 @@ class DataParallel(nn.DataParallel[Model]):
             raise TypeError(f"DataParallel takes an nn.Module, and was given a {type(module).__name__}.")
         if type(self) is type(module) is DataParallel:  # a notebook's cell was run again
             module = module.module
+        nn.Module.__init__(self)
+        self.module, self.dim, self.device_ids = module, dim, []
+        if not torch.cuda.is_available():
+            return
         if splits_everything():  # the command has chosen the cards, and the script sees one
             home = _card_of(module)
-            device_ids = [0 if home is None else home.index]
+            self.device_ids = [0 if home is None else home.index]
             output_device = output_device if _can_reach(output_device) else None
-        elif torch.cuda.is_available() and device_ids is not None:
-            _check_cards(device_ids := list(device_ids))
-        _STOCK["__init__"](self, module, device_ids, output_device, dim)
+        else:
+            self.device_ids = _checked_cards(device_ids)
+        self.output_device = self.device_ids[0] if output_device is None else _torch.card_index(output_device)
+        self.src_device_obj = torch.device("cuda", self.device_ids[0])
+        if len(self.device_ids) == 1:  # as stock does
+            module.to(self.src_device_obj)
         _session(self)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
@@ -106,12 +112,13 @@ class DataParallel(nn.DataParallel[Model]):
             "numbers. For one device's, leave the cutting to DataParallel.scatter."
         )
         warnings.warn_explicit(message, UserWarning, line.file, line.number, registry=_warned)
-        replicas = _STOCK["replicate"](self, replicas[0], self.device_ids[: len(inputs)])
-        return _STOCK["parallel_apply"](self, replicas, inputs, kwargs)  # type: ignore[no-any-return]
+        cards = self.device_ids[: len(inputs)]
+        replicas = nn.parallel.replicate(replicas[0], cards, not torch.is_grad_enabled())
+        return nn.parallel.parallel_apply(replicas, inputs, kwargs, cards)
 
     def gather(self, outputs: Any, output_device: Any) -> Any:
         if len(outputs) != 1:
-            return _STOCK["gather"](self, outputs, output_device)
+            return nn.parallel.gather(outputs, output_device, self.dim)
         if not self.device_ids or output_device == self.device_ids[0]:  # the default means beside the model
             return outputs[0]
         return moved(outputs[0], "cpu" if output_device == -1 else torch.device(output_device))
@@ -161,10 +168,12 @@ def _is_own(wrapper: nn.Module, name: str) -> bool:
     return is_held or not hasattr(wrapper, "module") or _torch.is_registered(wrapper, name)
 
 
-def _check_cards(device_ids: Sequence[Any]) -> None:
-    indices, count = [_torch.card_index(each) for each in device_ids], torch.cuda.device_count()
+def _checked_cards(device_ids: Sequence[Any] | None) -> list[int]:
+    count = torch.cuda.device_count()
+    indices = [_torch.card_index(each) for each in (range(count) if device_ids is None else device_ids)]
     if not indices or len(set(indices)) < len(indices) or not all(0 <= index < count for index in indices):
         raise ValueError(f"device_ids={indices} must name one or more different GPUs among these: {[*range(count)]}.")
+    return indices
 
 
 def _can_reach(output_device: Any) -> bool:

@@ -37,6 +37,7 @@ def splits_everything() -> bool:
 
 class Spreading:
     current: ClassVar["Spreading | None"] = None
+    is_paused: ClassVar[bool] = False
 
     def __init__(self) -> None:
         self.patches = ExitStack()
@@ -72,13 +73,16 @@ class Spreading:
         return session
 
     def has(self, module: nn.Module) -> bool:
-        return Spreading.of_these_cards() is self and self._owners.of_module(module) is not None
+        return self._is_on() and self._owners.of_module(module) is not None
 
     def outlast_inference_mode(self) -> None:
         """When it ends, it puts back the dispatch keys that it found, and ours was not among them."""
         if torch.is_inference_mode_enabled() and self._hook is None:
             self._hook = modules.register_module_forward_pre_hook(lambda *_: _torch.intercept_on_this_thread())
             self.patches.enter_context(self._hook)
+
+    def _is_on(self) -> bool:
+        return Spreading.of_these_cards() is self and not self.is_paused
 
     @contextmanager
     def _installed(self) -> Iterator[None]:
@@ -105,7 +109,7 @@ class Spreading:
                 forget_plans()  # they name cards that may be gone
 
     def _session_for(self, weight: Tensor | None, args: Sequence[Any]) -> Session | None:
-        if Spreading.of_these_cards() is not self:
+        if not self._is_on():
             return None
         base = None if weight is None else _torch.view_base(weight)
         under_way = next((each.split_layout.session for each in args if isinstance(each, SplitTensor)), None)
