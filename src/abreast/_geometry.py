@@ -115,10 +115,19 @@ def is_dense(size: Sequence[int], stride: Sequence[int]) -> bool:
     return all(n == 1 or a == b for n, a, b in zip(size, stride, packed(size, stride), strict=True))
 
 
+def densified(size: Sequence[int], stride: Sequence[int]) -> Window:
+    """A dense tensor of the same memory order. Strides that are dense already are kept, on axes of length 1 too."""
+    return Window(tuple(size), tuple(stride) if is_dense(size, stride) else packed(size, stride))
+
+
+def without_repeats(size: Sequence[int], stride: Sequence[int]) -> Shape:
+    """The size of a tensor before it was expanded."""
+    return tuple(length if step else min(length, 1) for length, step in zip(size, stride, strict=True))
+
+
 def stretched(size: Sequence[int], stride: Sequence[int], axis: int, length: int) -> Window:
     """A dense tensor of the same memory order, with another length along an axis that has at least two rows."""
-    if not is_dense(size, stride):
-        stride = packed(size, stride)
+    stride = densified(size, stride).stride
     extent = size[axis] * stride[axis]
     scaled = tuple(step if step % extent else step // size[axis] * length for step in stride)
     return Window(resized(size, axis, length), scaled)
@@ -155,6 +164,6 @@ def flat(dense: Tensor) -> Tensor:
     return dense.as_strided((dense.numel(),), (1,))
 
 
-def blank_like(tensor: Tensor) -> Tensor:
+def blank_like(tensor: Tensor, device: torch.device | None = None) -> Tensor:
     """Unlike `empty_like`, it keeps gaps and overlaps, on which a result's strides and the order of draws depend."""
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device or tensor.device)

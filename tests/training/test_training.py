@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import scenarios
 import torch
-from support import ON_CPU, assert_same, run_command, splitting
+from support import ON_CPU, assert_same, run_command, splitting, splitting_over_cards
 
 from abreast._devices.network import Network
 from abreast._script.job import Job, Program
@@ -66,6 +66,28 @@ def test_in_one_process(name, parts):
     with splitting(parts):
         outcome = scenarios.run(name)
     check(name, outcome)
+
+
+def check_over_cards(name, count):
+    expected = scenarios.run(name, "cuda").result
+    with splitting_over_cards(count):
+        result, split_share, gathers = scenarios.run(name, "cuda")
+    assert_same(result, expected, scenarios.SCENARIOS[name].tolerance)
+    assert split_share > 0.99
+    assert bool(gathers) == scenarios.SCENARIOS[name].gathers
+
+
+@each_scenario
+@pytest.mark.simulate(3)
+def test_in_one_process_on_virtual_cards(name):
+    check_over_cards(name, 3)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")
+@each_scenario
+def test_in_one_process_on_real_cards(name):
+    check_over_cards(name, 2)
 
 
 @each_scenario

@@ -4,6 +4,9 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
+from abreast import _torch
 from abreast._rules.notation import COMPOSITIONS
 from abreast._rules.operators import Call, Operator, aten
 from abreast._rules.pointwise import rule_of
@@ -24,12 +27,27 @@ _COPIES = (aten.clone, aten._to_copy)
 
 
 def make_plan(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan:
+    tensors = [each for each in _torch.tree_leaves([args, kwargs]) if isinstance(each, Tensor)]
+    if all(type(each) is Tensor or type(each).__torch_function__ is _torch.no_torch_function for each in tensors):
+        return _make_plan(operator, args, kwargs)
+    # A subclass's own code has had its turn above autograd, and must not meet the parts.
+    with _torch.without_subclass_functions():
+        plan = _make_plan(operator, args, kwargs)
+
+    def run(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        with _torch.without_subclass_functions():
+            return plan(args, kwargs)
+
+    return run
+
+
+def _make_plan(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan:
     if (composite := operator.composite_kernel) is not None:  # these arrive whole in inference mode
         return lambda args, kwargs: composite(*args, **kwargs)
     if operator.changes_shape:
         return functools.partial(reshape_in_place, operator)
     signature = Signature(operator, args, kwargs)
-    if operator.is_view and type(args[0]) is SplitTensor:
+    if operator.is_view and isinstance(args[0], SplitTensor):
         plan = view_plan(operator, args, kwargs)
     else:
         plan = _computing_plan(signature, Call(operator, args, kwargs), [*args, *kwargs.values()])
@@ -40,6 +58,8 @@ def _computing_plan(signature: Signature, call: Call, row: Sequence[Any]) -> Pla
     operator, operands = signature.operator, signature.operands
     if not all(is_ordinary(operand.place.get(row)) for operand in operands if operand.layout is None):
         return WholePlan(signature, Reason.UNUSUAL_INPUT)
+    if any(operand.layout is not None and operand.layout.session is not signature.session for operand in operands):
+        return WholePlan(signature, Reason.OTHER_CUT)  # they come from models that were given different cards
     if operator.packet in _COPIES and operands[0].layout and isinstance(operands[0].layout.held_as, PerDevice):
         return functools.partial(_copy_each, operator)
     if all(operand.layout is None or operand.layout.held_as is None for operand in operands):
@@ -52,9 +72,11 @@ def _computing_plan(signature: Signature, call: Call, row: Sequence[Any]) -> Pla
         axes = rule(call)
     except (IndexError, ValueError):  # the arguments are invalid, and the operator had better be the one to say so
         axes = None
-    choice = Reason.MIXES_ROWS if axes is None else choose(signature, call, axes)
-    if axes is None or isinstance(choice, Reason):
-        return _composed(signature, WholePlan(signature, choice if isinstance(choice, Reason) else Reason.MIXES_ROWS))
+    if axes is None:
+        return _composed(signature, WholePlan(signature, Reason.MIXES_ROWS))
+    choice = choose(signature, call, axes)
+    if isinstance(choice, Reason):
+        return _composed(signature, WholePlan(signature, choice))
 
     split = RowPlan(signature, axes, choice, WholePlan(signature, Reason.WRITES_WHOLE))
     if (draws := DROPOUT.find(operator)) is not None:
@@ -78,5 +100,8 @@ def _composed(signature: Signature, otherwise: Plan) -> Plan:
 def _copy_each(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """What a kernel keeps for its backward can be offloaded and brought back."""
     layout = args[0].split_layout
-    copies = [operator.kernel(part, **kwargs) for part in args[0].split_storage.parts]
+    copies = []
+    for slot, part in enumerate(args[0].split_storage.parts):
+        moved = {"device": layout.session.devices.place(kwargs["device"], slot)} if kwargs.get("device") else {}
+        copies.append(operator.kernel(part, **{**kwargs, **moved}))
     return kept(layout.session, layout.held_as, copies)
