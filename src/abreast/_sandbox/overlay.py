@@ -12,7 +12,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
 from abreast._patching import patched
 
@@ -43,11 +44,20 @@ class _Entries:
 
 
 class Overlay:
+    current: ClassVar["Overlay | None"] = None
+
     def __init__(self, scratch: str) -> None:
         self._scratch = os.path.realpath(scratch)
         self._root = f"{self._scratch}/files"
         self._removed: set[str] = set()
         self._thread = threading.local()
+
+    def start_afresh(self, substitutes: dict[str, bytes]) -> None:
+        """In a forked process: see the real files again, but for these, and share no change with other processes."""
+        self._root, self._removed = f"{self._scratch}/files-{os.getpid()}", set()
+        with self._switched(is_on=False):
+            for path, contents in substitutes.items():
+                Path(self._written(path, keep=False)).write_bytes(contents)
 
     def _real(self, path: Any, follow: bool = True) -> str:
         path = os.fsdecode(path)
@@ -203,6 +213,7 @@ class Overlay:
         }
         stock_open, redirected_open = builtins.open, self._redirected(builtins.open, self._open, ("file",))
         with ExitStack() as stack:
+            stack.enter_context(patched(Overlay, current=self))
             stack.enter_context(patched(os, **of_os))
             stack.enter_context(patched(shutil, rmtree=self._redirected(shutil.rmtree, self._remove)))
             # `io` has it too, and tarfile and bz2 keep it under other names. The import system uses `_io`'s.

@@ -1,13 +1,16 @@
 """CUDA's autocast, for tensors on virtual cards. The lists are those of torch's ATen/autocast_mode.h."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from abreast import _torch
+from abreast._patching import patched
 from abreast._torch import modes
 from abreast._virtual.machine import CPU, Machine, tensors_in
 from abreast._virtual.mixing import overloads
@@ -74,22 +77,58 @@ def autocast_operators() -> dict[Any, Policy]:
     }
 
 
-def kernels(machine: Machine) -> dict[Any, Callable[..., Any]]:
-    return {op: _kernel(machine, _torch.kernel(op), policy) for op, policy in autocast_operators().items()}
+class _Casts(threading.local):
+    """Autocast casts a weight once, and keeps the copy until its outermost region ends."""
+
+    def __init__(self) -> None:
+        self.of_weights: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        is_weight = x.dtype is torch.float32 and x.requires_grad and x.is_leaf and _torch.view_base(x) is x
+        if not (is_weight and dtype is torch.get_autocast_dtype("cuda") and torch.is_autocast_cache_enabled()):
+            return x.to(dtype)
+        _, copy = self.of_weights.get(id(x), (None, None))
+        if copy is None or copy.dtype is not dtype or copy.requires_grad < torch.is_grad_enabled():
+            self.of_weights[id(x)] = x, (copy := x.to(dtype))
+        return copy
 
 
-def _kernel(machine: Machine, run: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
+@contextmanager
+def autocasting(machine: Machine) -> Iterator[None]:
+    casts, stock_clear = _Casts(), torch.clear_autocast_cache
+
+    def clear() -> None:
+        casts.of_weights.clear()
+        stock_clear()
+
+    kernels = {op: _kernel(machine, op, policy, casts) for op, policy in autocast_operators().items()}
+    with modes.autocast_kernels(kernels), patched(torch, clear_autocast_cache=clear):
+        yield
+
+
+def _kernel(machine: Machine, op: Any, policy: Policy, casts: _Casts) -> Callable[..., Any]:
+    run = _torch.kernel(op)
+    # These are told the type of their result, which spares them a copy of the input.
+    is_told = policy is _unless_told and any(each.name == "dtype" for each in _torch.schema(op).arguments)
+
     def is_eligible(tensor: Tensor) -> bool:
         return tensor.is_floating_point() and tensor.dtype is not torch.float64 and machine.place_of(tensor) != CPU
+
+    def cast(value: Any, dtype: torch.dtype) -> Any:
+        if isinstance(value, list | tuple):
+            return [cast(each, dtype) for each in value]
+        return casts.cast(value, dtype) if isinstance(value, Tensor) and is_eligible(value) else value
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         values = [*args, *kwargs.values()]
         with modes.beneath_autocast():
             eligible = list(filter(is_eligible, tensors_in(values)))
-            if eligible and (dtype := policy(eligible, values)) is not None:
-                args, kwargs = _torch.tree_map_only(
-                    Tensor, lambda x: x.to(dtype) if is_eligible(x) else x, (args, kwargs)
-                )
-            return run(*args, **kwargs)
+            if not eligible or (dtype := policy(eligible, values)) is None:
+                return run(*args, **kwargs)
+            if is_told:
+                return run(*args, **{**kwargs, "dtype": dtype})
+            # Torch casts the last argument first, and the order decides which blocks the allocator hands out.
+            named = {name: cast(value, dtype) for name, value in kwargs.items()}
+            return run(*reversed([cast(value, dtype) for value in reversed(args)]), **named)
 
     return kernel

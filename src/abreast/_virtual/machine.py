@@ -9,11 +9,13 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn, Protocol
 
 import torch
 from torch import Tensor
 
+from abreast import _torch
 from abreast._torch import modes
 
 CPU = -1  # a place is this, or a card's index
@@ -23,6 +25,22 @@ _serials = itertools.count()
 
 class CannotSimulate(RuntimeError):
     """The code needs a real card."""
+
+
+@dataclass(frozen=True)
+class Properties:
+    name: str = "Virtual GPU"
+    major: int = 8
+    minor: int = 0
+    total_memory: int = 80 * 2**30
+    multi_processor_count: int = 108
+    max_threads_per_multi_processor: int = 2048
+    warp_size: int = 32
+    is_integrated: int = 0
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        return self.major, self.minor
 
 
 class Observer(Protocol):
@@ -82,6 +100,9 @@ class ThreadState(threading.local):
 
 class Machine:
     current: ClassVar["Machine | None"] = None
+    properties = Properties()
+    # Fused kernels have no arithmetic for the CPU, so only a machine that computes no values can choose them.
+    chooses_card_kernels = False
 
     def __init__(self, count: int, *, any_card_is_own: bool = False) -> None:
         self.count = count
@@ -93,6 +114,17 @@ class Machine:
         self.devices = [*(torch.device("cuda", card) for card in range(count)), torch.device("cpu")]
         self.key = f"_virtual_place_{next(_serials)}"  # so an earlier machine's tensors are CPU tensors again
         self.any_card_is_own = any_card_is_own
+        self._process = os.getpid()
+
+    def compute(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], place: int | None) -> Any:
+        return _torch.kernel(op)(*args, **kwargs)
+
+    def copy_storage(self, storage: Any, clone: Callable[[Any], Any]) -> Any:
+        with modes.no_dispatch_modes():
+            return clone(storage)
+
+    def claim_for_this_process(self) -> None:
+        """Let a forked process use the cards, as if it had been the first to."""
         self._process = os.getpid()
 
     def place_of(self, tensor: Tensor) -> int:

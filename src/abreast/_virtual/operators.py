@@ -11,6 +11,7 @@ from abreast import _torch
 from abreast._torch import modes
 from abreast._virtual import mixing
 from abreast._virtual.generators import Generators
+from abreast._virtual.kernels import FUSED_ON_CARDS
 from abreast._virtual.machine import CPU, Machine, tensors_in
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -50,11 +51,12 @@ def facts_of(op: Any) -> Facts:
 
 
 class Operators(modes.OperatorMode):
-    def __init__(self, machine: Machine, generators: Generators, calls: Any) -> None:
+    def __init__(self, machine: Machine, generators: Generators, calls: Any, card_kernels: dict[Any, Any]) -> None:
         super().__init__()
         self._machine = machine
         self._generators = generators
         self._calls = calls
+        self._card_kernels = card_kernels
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         machine, kwargs = self._machine, kwargs or {}
@@ -66,9 +68,10 @@ class Operators(modes.OperatorMode):
         if types and facts.composite is None:
             return self._to_subclass(op, types, args, kwargs)
         with modes.no_function_modes():
-            if facts.composite is not None:  # these arrive whole under inference_mode
+            # These arrive whole under inference_mode.
+            if facts.composite is not None and not (self._card_kernels and op in FUSED_ON_CARDS):
                 with modes.operator_mode(self), modes.resumed_autocast():
-                    return facts.composite(*args, **kwargs)
+                    return self._card_kernels.get(op, facts.composite)(*args, **kwargs)
             if facts.is_lift and (call := machine.thread.call) is not None and call.target is None:
                 self._place([modes.storage_of(args[0])], None)
             if facts.is_view and not facts.is_lift:
@@ -161,7 +164,7 @@ class Operators(modes.OperatorMode):
 
     def _compute(self, facts: Facts, args: Any, kwargs: dict[str, Any], place: int | None) -> Any:
         try:
-            return facts.run(*args, **kwargs)
+            return self._machine.compute(facts.op, args, kwargs, place)
         except (RuntimeError, NotImplementedError) as error:
             lacks_kernel = "with arguments from the 'CPU' backend" in str(error) or "no kernel" in str(error).lower()
             lacks_half = any(f"not implemented for '{name}'" in str(error) for name in ("Half", "BFloat16"))

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,24 +12,12 @@ from abreast._patching import patched
 from abreast._torch import cuda_runtime
 from abreast._torch.cuda_runtime import card_index
 from abreast._virtual.generators import Generator
-from abreast._virtual.machine import Machine
+from abreast._virtual.machine import Machine, Properties
 from abreast._virtual.streams import Event, Stream
 
 _TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 _BYTE_FIGURES = ("allocated_bytes", "active_bytes", "requested_bytes", "reserved_bytes")
 _OTHER_FIGURES = ("allocation", "active", "segment", "inactive_split", "inactive_split_bytes")
-
-
-@dataclass(frozen=True)
-class Properties:
-    name: str = "Virtual GPU"
-    major: int = 8
-    minor: int = 0
-    total_memory: int = 80 * 2**30
-    multi_processor_count: int = 108
-    max_threads_per_multi_processor: int = 2048
-    warp_size: int = 32
-    is_integrated: int = 0
 
 
 class Runtime:
@@ -50,7 +37,7 @@ class Runtime:
         return previous
 
     def properties(self, card: int) -> Properties:
-        return Properties()
+        return self._machine.properties
 
     def memory_figures(self, card: int) -> dict[str, Any]:
         """There is no cache, so what is reserved is what is allocated."""
@@ -65,7 +52,7 @@ class Runtime:
         }
 
     def free_and_total(self, card: int) -> tuple[int, int]:
-        total = Properties.total_memory
+        total = self._machine.properties.total_memory
         return total - self._machine.memory[self._machine.card(card)].allocated, total
 
     def reset_peak(self, card: int) -> None:

@@ -11,9 +11,11 @@ import torch
 from abreast._errors import UsageError
 from abreast._patching import patched
 from abreast._torch import modes
+from abreast._torch.kernels import respelled
 from abreast._virtual import autocast
 from abreast._virtual.calls import Calls
 from abreast._virtual.generators import Generators
+from abreast._virtual.kernels import card_kernels
 from abreast._virtual.machine import CPU, Machine, tensors_in
 from abreast._virtual.methods import QUESTIONS, SPECIAL
 from abreast._virtual.operators import Operators
@@ -44,7 +46,8 @@ class _Simulation:
         self.machine = machine
         self.generators = Generators(machine)
         self.calls = Calls(machine, QUESTIONS, SPECIAL)
-        self._operators = Operators(machine, self.generators, self.calls)
+        self.card_kernels = card_kernels(machine) if machine.chooses_card_kernels else {}
+        self._operators = Operators(machine, self.generators, self.calls, self.card_kernels)
 
     @contextmanager
     def on_this_thread(self) -> Iterator[None]:
@@ -107,7 +110,8 @@ def running(machine: Machine) -> Iterator[Machine]:
         stack.enter_context(cuda_answers(machine, simulation.generators.defaults))
         stack.enter_context(transfers())
         stack.enter_context(placed_storages(machine))
-        stack.enter_context(modes.autocast_kernels(autocast.kernels(machine)))
+        stack.enter_context(autocast.autocasting(machine))
+        stack.enter_context(respelled(simulation.card_kernels))
         stack.enter_context(modes.around_backward(simulation.in_callback))
         stack.enter_context(modes.around_saving(simulation.saving_hook))
         stack.enter_context(modes.around_function_backward(simulation.on_card_of))

@@ -22,8 +22,7 @@ def placed_storages(machine: Machine) -> Iterator[None]:
     stock_clone, stock_to, stock_import = UntypedStorage.clone, UntypedStorage.to, torch.utils.dlpack.from_dlpack
 
     def copy_to(storage: Any, place: int) -> Any:
-        with modes.no_dispatch_modes():
-            copy = stock_clone(storage)
+        copy = machine.copy_storage(storage, stock_clone)
         machine.put(copy, place)
         return copy
 

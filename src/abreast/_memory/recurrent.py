@@ -1,0 +1,33 @@
+"""What fused recurrent kernels keep and borrow. Their libraries do not document it, so these are estimates."""
+
+from typing import NamedTuple
+
+from abreast._virtual.kernels import RECURRENT_MODES
+
+_GATES = {"lstm": 4, "gru": 3}
+_KEPT = {"lstm": 5, "gru": 6}  # values for each unit and token: the gates, and the cell or the recurrent products
+
+
+class Layers(NamedTuple):
+    mode: int
+    tokens: int  # in the whole batch
+    width: int
+    count: int
+    directions: int
+    itemsize: int
+
+    @property
+    def _states(self) -> int:
+        """The bytes of one layer's output."""
+        return self.tokens * self.width * self.directions * self.itemsize
+
+    def cudnn_reserve(self, has_dropout: bool) -> int:
+        between_layers = (self.count - 1) * (1 + has_dropout)
+        return self._states * (self.count * _KEPT.get(RECURRENT_MODES[self.mode], 1) + between_layers)
+
+    def cudnn_workspace(self) -> int:
+        return self._states * self.count * _GATES.get(RECURRENT_MODES[self.mode], 1)
+
+    @staticmethod
+    def onednn_reserve(length: int, rows: int, inputs: int, width: int, itemsize: int) -> int:
+        return 0
