@@ -1,7 +1,70 @@
 """`abreast plan`."""
 
+import argparse
+import json
+import sys
+from pathlib import Path
 from typing import Any
+
+from abreast._cli.program import add_program_arguments, program_of
+from abreast._errors import UsageError
+from abreast._frames import printable
+from abreast._memory.request import request_for
+from abreast._script.job import Program
 
 
 def add_to(commands: Any) -> None:
-    commands.add_parser("plan", help="say whether a script fits in memory")
+    parser = commands.add_parser(
+        "plan",
+        help="say whether a script fits in memory, with no GPU",
+        description="Trace a script's first two steps without their data, and report its peak memory, what holds it, "
+        "and what would help. Exits with 0 if it fits, 1 if not, and 2 if it could not be traced.",
+        usage="abreast plan [--gpu NAME|SIZE] [-n N] [--json PATH] [--html PATH] (script.py | -m module) [args ...]",
+        allow_abbrev=False,
+    )
+    gpu = "a card such as a10g or 'rtx 4090', a size such as 24GiB, or cpu (default: this machine's card)"
+    parser.add_argument("--gpu", metavar="NAME|SIZE", help=gpu)
+    parser.add_argument("-n", type=int, default=1, help="plan for one rank of `abreast run -n N` (default: 1)")
+    parser.add_argument("--json", type=Path, metavar="PATH", help="also write the plan to this file")
+    parser.add_argument("--html", type=Path, metavar="PATH", help="also write a page with the step's memory over time")
+    add_program_arguments(parser)
+    parser.set_defaults(command=plan)
+
+
+def plan(options: argparse.Namespace) -> int:
+    program = program_of(options, "plan")
+    request = request_for(program, options.gpu, options.n)
+    for flag, path in (("--json", options.json), ("--html", options.html)):
+        if path is not None:
+            _refuse_bad_destination(flag, path, program)
+    if options.json and options.html and options.json.resolve() == options.html.resolve():
+        raise UsageError("--json and --html name the same file: give each its own.")
+    try:
+        report = request.answer()
+    except UsageError as error:
+        if options.json is not None:  # or an earlier plan would pass for this one
+            _write(options.json, json.dumps({"format": 1, "error": str(error)}) + "\n")
+        raise UsageError("\n".join(map(printable, f"there is no plan: {error}".splitlines()))) from None
+    encoding = sys.stdout.encoding or "utf-8"
+    print(str(report).encode(encoding, "backslashreplace").decode(encoding))
+    if options.json is not None:
+        _write(options.json, report.to_json())
+    if options.html is not None:
+        _write(options.html, report.to_html())
+    return 0 if report.fits else 1
+
+
+def _refuse_bad_destination(flag: str, path: Path, program: Program) -> None:
+    shown = printable(str(path))
+    if path.is_dir() or not path.absolute().parent.is_dir():
+        raise UsageError(f"{flag} '{shown}' must name a file in a folder that exists.")
+    if path.suffix == ".py" or (path.exists() and not program.is_module and path.samefile(program.target)):
+        example = f"{flag} plan.{flag[2:]} train.py"
+        raise UsageError(f"{flag} '{shown}' would overwrite a script: name the report first, as in `{example}`.")
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"cannot write '{printable(str(path))}': {error.strerror}.") from None

@@ -21,6 +21,7 @@ class Card(NamedTuple):
     name: str
     total_bytes: int  # as CUDA reports it, which is less than the box says
     capability: tuple[int, int] | None  # None for the CPU
+    threads: int = 1  # on which the CPU's choice of kernels depends
 
     @property
     def is_cpu(self) -> bool:

@@ -69,7 +69,9 @@ class Recorder:
         for expected, tensor in zip(leaves(described.results), leaves(result), strict=False):
             is_new = isinstance(expected, Made | Given) and isinstance(tensor, Tensor)
             is_new = is_new and not hasattr(storage := _storage(tensor), "abreast_life")
-            is_new = is_new and (isinstance(expected, Made) or self.card.is_cpu or hasattr(storage, "abreast_is_hollow"))
+            is_new = is_new and (
+                isinstance(expected, Made) or self.card.is_cpu or hasattr(storage, "abreast_is_hollow")
+            )
             makes.append(self._add(storage, expected.layout, site) if is_new else None)
         if not self.card.is_cpu and described.call.name in PRODUCTS:
             self._add_workspaces(described.call, site, phase)

@@ -26,8 +26,20 @@ class Layers(NamedTuple):
         return self._states * (self.count * _KEPT.get(RECURRENT_MODES[self.mode], 1) + between_layers)
 
     def cudnn_workspace(self) -> int:
-        return self._states * self.count * _GATES.get(RECURRENT_MODES[self.mode], 1)
+        return self._states * max(_GATES.get(RECURRENT_MODES[self.mode], 1), 2 * self.count)
 
-    @staticmethod
-    def onednn_reserve(length: int, rows: int, inputs: int, width: int, itemsize: int) -> int:
-        return 0
+
+def _padded(width: int) -> int:
+    """oneDNN starts each row on a cache line, and avoids strides that would all fall in one cache set."""
+    width = -(-width // 16) * 16
+    return width + 16 * (width % 256 == 0)
+
+
+def onednn_gates(length: int, rows: int, width: int) -> int:
+    return 4 * length * rows * _padded(4 * width)
+
+
+def onednn_reserve(length: int, rows: int, inputs: int, width: int) -> int:
+    """Of one LSTM layer: the gates, the outputs, and the states with their gradients on both sides of the layer."""
+    states = 2 * (length + 1) * rows * (3 * _padded(max(inputs, width)) + 2 * width)
+    return onednn_gates(length, rows, width) + 4 * (length * rows * _padded(width) + states)

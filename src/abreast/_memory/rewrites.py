@@ -1,8 +1,10 @@
-"""Changes to a trace, for what PyTorch would do differently than it did while it was watched."""
+"""Changes to a trace, to show what would be held had the run gone otherwise."""
 
 import dataclasses
+from collections import Counter
+from collections.abc import Callable, Sequence
 
-from abreast._memory.trace import Phase, Trace
+from abreast._memory.trace import NEVER, Kind, Phase, Storage, Trace
 from abreast._words import words
 
 _IN_PLACE_UNWATCHED = words("add scatter scatter_add index_put index_add masked_scatter")
@@ -32,3 +34,57 @@ def without_watchers_copies(trace: Trace) -> Trace:
         at = storages[made].born
         operations[at] = operations[at]._replace(writes=(home,), makes=(None,))
     return dataclasses.replace(trace, operations=operations, storages=storages)
+
+
+def _resized(trace: Trace, nbytes_of: Callable[[Storage], int]) -> Trace:
+    storages = [dataclasses.replace(each, nbytes=nbytes_of(each)) for each in trace.storages]
+    return dataclasses.replace(trace, storages=storages)
+
+
+def _is_optimizers_temporary(trace: Trace, storage: Storage) -> bool:
+    return storage.kind is Kind.TEMPORARIES and trace.operations[storage.born].phase is Phase.OPTIMIZER
+
+
+def with_fused_optimizer(trace: Trace) -> Trace:
+    return _resized(trace, lambda each: 0 if _is_optimizers_temporary(trace, each) else each.nbytes)
+
+
+def with_8_bit_state(trace: Trace) -> Trace:
+    """As bitsandbytes keeps it: a byte for each element and a scale for each 256, but for small tensors."""
+
+    def nbytes_of(storage: Storage) -> int:
+        elements = storage.layout.numel
+        is_quantized = storage.kind is Kind.OPTIMIZER_STATE and elements >= 4096
+        return min(elements + elements // 64, storage.nbytes) if is_quantized else storage.nbytes
+
+    return _resized(with_fused_optimizer(trace), nbytes_of)
+
+
+def with_accumulation(trace: Trace) -> Trace:
+    """The gradients stay through the next forward, and each new one dies once it has been added to them."""
+    storages = [dataclasses.replace(each) for each in trace.storages]
+    gradients = [each for each in storages if each.kind is Kind.GRADIENTS]
+    last_step = trace.last_step.start
+    if any(each.born < last_step and each.dies >= len(trace.operations) for each in gradients):
+        return trace  # the script keeps them already
+    for each in gradients:
+        each.dies = NEVER if each.born < last_step else min(each.dies, each.born + 2)
+    return dataclasses.replace(trace, storages=storages)
+
+
+def with_sharding(trace: Trace, ranks: int, blocks: Sequence[str]) -> Trace:
+    """As FSDP2 holds it, with each block a unit, and the rest of the model another."""
+    units: Counter[str] = Counter()
+    for each in trace.storages:
+        if each.kind is Kind.WEIGHTS and each.dies >= len(trace.operations):
+            units[next((name for name in blocks if f"{each.site.module}.".startswith(f"{name}.")), "")] += each.nbytes
+    # A unit's weights, its gradients and the buffer that they are reduced from. Blocks are also gathered one ahead.
+    whole = 3 * units.pop("", 0) + 5 * max(units.values(), default=0)
+
+    def nbytes_of(storage: Storage) -> int:
+        is_sharded = storage.kind in (Kind.WEIGHTS, Kind.GRADIENTS, Kind.OPTIMIZER_STATE)
+        return -(-storage.nbytes // ranks) if is_sharded or _is_optimizers_temporary(trace, storage) else storage.nbytes
+
+    sharded = _resized(trace, nbytes_of)
+    sharded.storages.append(dataclasses.replace(trace.storages[0], nbytes=whole, born=0, dies=NEVER))
+    return sharded

@@ -82,7 +82,7 @@ def with_runner(card: Card, work: Callable[[Runner], T]) -> T:
 
 @contextmanager
 def _machine_for(card: Card) -> Iterator[HollowMachine]:
-    machine = HollowMachine(card)
+    machine = HollowMachine(card._replace(threads=torch.get_num_threads()))
     torch.set_num_threads(1)  # a pool of threads does not survive a fork
     with running(machine):
         yield machine

@@ -7,18 +7,22 @@ import torch
 
 from abreast._memory.allocator import MIB
 from abreast._memory.cards import Card
-from abreast._memory.recurrent import Layers
+from abreast._memory.recurrent import Layers, onednn_gates
 from abreast._memory.trace import Call, Layout, Scratch
 from abreast._words import words
 
 Rule = Callable[[Call], Scratch]
 _ON_CARDS: dict[str, Rule] = {}
 _ON_CPU: dict[str, Rule] = {}
-PRODUCTS = words("mm addmm bmm baddbmm addbmm mv addmv dot _cudnn_rnn _cudnn_rnn_backward")
+_MULTIPROCESSORS = 132  # an H200's. Fewer take less scratch.
+_PARTIAL_SUMS_BYTES = 16 * MIB
+PRODUCTS = words("mm addmm bmm baddbmm addbmm mv addmv dot")
 
 
 def scratch_of(call: Call, card: Card) -> Scratch:
     rule = (_ON_CPU if card.is_cpu else _ON_CARDS).get(call.name)
+    if card.is_cpu and call.name in ("convolution", "convolution_backward"):
+        rule = _reordered if _uses_onednn(call, card.threads) else _unfolded
     return Scratch(*(tuple(filter(None, sizes)) for sizes in rule(call))) if rule else Scratch()
 
 
@@ -92,14 +96,35 @@ def _exponentials(call: Call) -> Scratch:
     return Scratch(passing=(call["self"].nbytes,))
 
 
-@_rule("sum mean cumsum")
+@_rule("sum mean cumsum", _ON_CPU)
+@_rule("cumsum", _ON_CARDS)
 def _converted(call: Call) -> Scratch:
     x, result = call["self"], call.results[0]
     assert result is not None
-    return Scratch(passing=(x.numel * result.dtype.itemsize * (not x.dtype.is_floating_point),))
+    return Scratch((x.numel * result.dtype.itemsize * (x.dtype is not result.dtype),))
 
 
 # Cards
+
+
+@_rule("sum mean", _ON_CARDS)
+def _reduction(call: Call) -> Scratch:
+    """A sum down long columns, such as a bias's gradient, is shared among blocks that each stage their totals."""
+    x, result = call["self"], call.results[0]
+    assert result is not None
+    held = () if x.dtype.is_floating_point else _converted(call).held
+    innermost = min(range(len(x.shape)), key=lambda axis: (x.shape[axis] == 1, x.stride[axis]), default=0)
+    if not call["dim"] or not result.numel or innermost in [axis % len(x.shape) for axis in call["dim"]]:
+        return Scratch(held)
+    columns, vector = result.numel, math.gcd(result.numel, 4)
+    across = min(32, 1 << (columns // vector).bit_length() - 1)
+    threads = 512 // vector
+    each, blocks = x.numel // columns // (threads // across), -(-columns // (vector * across))
+    most_blocks = _MULTIPROCESSORS * 2048 // threads
+    if each < 256 or blocks > most_blocks:
+        return Scratch(held)
+    shares = max(min(-(-most_blocks // blocks), -(-each // 16)), -(-each // 256))
+    return Scratch(held, (4 * columns * shares * across * vector * (shares > 1),))
 
 
 @_rule("_softmax_backward_data", _ON_CARDS)
@@ -144,7 +169,10 @@ def _convolution(call: Call) -> Scratch:
 
 @_rule("convolution_backward", _ON_CARDS)
 def _convolution_backward(call: Call) -> Scratch:
-    return Scratch(_convolved_copies(call), (_cudnn_workspace(call, call["input"], call["grad_output"]),))
+    """The weight's gradient is a long sum, of which each multiprocessor also keeps a tile."""
+    workspace, wanted = _cudnn_workspace(call, call["input"], call["grad_output"]), call["output_mask"]
+    for_weight = workspace + min(_PARTIAL_SUMS_BYTES, call["grad_output"].nbytes // 4, workspace)
+    return Scratch(_convolved_copies(call), (workspace * wanted[0], for_weight * wanted[1]))
 
 
 def _summed_queries(query: Layout, block: int) -> int:
@@ -181,3 +209,52 @@ def _cudnn_layers(call: Call) -> Scratch:
 
 
 # The CPU
+
+
+def _uses_onednn(call: Call, threads: int) -> bool:
+    x, kernel = call["input"], call["weight"].shape[2:]
+    is_product = set(kernel[-2:]) == set(call["stride"]) == set(call["dilation"]) == {1}
+    is_large = call["groups"] > 1 or min(kernel) > 3 or x.shape[0] > 1 or x.numel > 20480
+    has_kernel = torch.backends.mkldnn.is_available() and x.dtype is not torch.float64
+    return has_kernel and is_large and not (is_product and x.shape[0] < 16 and threads == 1)
+
+
+def _unfolded(call: Call) -> Scratch:
+    """Torch's own convolution copies each patch into a column."""
+    y, weight = call["grad_output"] or call.results[0], call["weight"]
+    is_product = math.prod(weight.shape[2:]) == 1 and set(call["stride"]) == {1}
+    positions = call["input"] if call["transposed"] else y
+    columns = positions.nbytes // max(positions.shape[1], 1) * math.prod(weight.shape[1:])
+    return Scratch(_convolved_copies(call), (columns * (not is_product),))
+
+
+def _reordered(call: Call) -> Scratch:
+    """oneDNN computes in blocks of channels, so it copies the input into that form, and the result back."""
+
+    def blocked(x: Layout) -> int:
+        return x.nbytes // max(x.shape[1], 1) * _rounded(x.shape[1], 8)
+
+    x, weight, gradient = call["input"], call["weight"].nbytes, call["grad_output"]
+    if x.is_channels_last or call["weight"].is_channels_last:
+        return Scratch(_convolved_copies(call), (2 * weight,))
+    source = blocked(x) * (x.shape[1] > 3)
+    is_strided = max(call["stride"]) > 1
+    if gradient is None:
+        assert call.results[0] is not None
+        result = blocked(call.results[0]) * (1 + (is_strided and call["transposed"]))
+        return Scratch(_convolved_copies(call), (source + weight, result))
+    of_input = blocked(x) * (1 + (is_strided and not call["transposed"])) * call["output_mask"][0]
+    return Scratch(_convolved_copies(call), (blocked(gradient) + source, weight, max(of_input - weight, 0)))
+
+
+@_rule("native_batch_norm_backward", _ON_CPU)
+def _batch_norm_backward(call: Call) -> Scratch:
+    return Scratch(passing=(call["input"].nbytes * call["output_mask"][0],))
+
+
+@_rule("mkldnn_rnn_layer mkldnn_rnn_layer_backward", _ON_CPU)
+def _onednn_layer(call: Call) -> Scratch:
+    length, rows, _ = call["input"].shape
+    weights = sum(each.nbytes for each in call.tensors[1:3]) * (2 if call.name.endswith("backward") else 1)
+    sequences = [each for each in (call["input"], call["grad_output"]) if each is not None]
+    return Scratch(_copies(*sequences), (weights + onednn_gates(length, rows, call["hidden_size"]),))

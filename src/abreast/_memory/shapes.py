@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
-from abreast._memory.recurrent import Layers
+from abreast._memory.recurrent import Layers, onednn_reserve
 from abreast._memory.trace import Layout
 from abreast._torch.hollow import own_storage
 
@@ -55,7 +55,7 @@ def results_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             if own_storage(each) is own_storage(tensor):
                 return Given(position, layout_of(tensor), each is not tensor)
         layout = layout_of(tensor)
-        return Made(layout, layout.extent)
+        return Made(layout, own_storage(tensor).nbytes() if op in _OWN else layout.extent)
 
     args = mapped(tuple(args), Tensor, on_meta)
     kwargs = {name: mapped(value, Tensor, on_meta) for name, value in kwargs.items()}
@@ -82,6 +82,16 @@ def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, *others: 
     of_x, of_weight = (_like_images(torch.empty_like(each), x, weight) for each in (x, weight))
     of_bias = weight.new_empty(weight.shape[1] * groups if is_transposed else weight.shape[0])
     return tuple(each if want else None for each, want in zip((of_x, of_weight, of_bias), wanted, strict=True))
+
+
+def _loss(op: Any) -> Callable[..., Any]:
+    """The mean is written into the storage that the unreduced loss would have had."""
+
+    def shapes(x: Tensor, target: Tensor, *options: Any) -> Tensor:
+        loss: Tensor = op(x, target, *options)
+        return loss if loss.dim() else loss.new_empty(max(x.numel(), 1))[0]
+
+    return shapes
 
 
 def _statistics(x: Tensor, *shape: int) -> Tensor:
@@ -115,7 +125,7 @@ def _cudnn_rnn_backward(x: Tensor, weights: Any, stride: int, packed: Any, hidde
 
 def _onednn_layer(x: Tensor, *others: Any) -> Any:
     hidden, cell, width, train = others[4], others[5], others[9], others[-1]
-    reserve = Layers.onednn_reserve(*x.shape, width, x.element_size()) * (train or torch.is_grad_enabled())
+    reserve = onednn_reserve(x.shape[0], x.shape[1], x.shape[2], width) * (train or torch.is_grad_enabled())
     states = torch.empty_like(hidden), torch.empty_like(cell)
     return x.new_empty(*x.shape[:2], width), *states, x.new_empty(reserve, dtype=torch.uint8)
 
@@ -129,6 +139,8 @@ def _gru_cell_backward(gradient: Tensor, workspace: Tensor, has_bias: bool) -> A
 _OWN: dict[Any, Callable[..., Any]] = {
     aten.convolution.default: _convolution,
     aten.convolution_backward.default: _convolution_backward,
+    aten.mse_loss.default: _loss(aten.mse_loss.default),
+    aten.smooth_l1_loss.default: _loss(aten.smooth_l1_loss.default),
     aten._fused_rms_norm.default: _fused_rms_norm,
     aten.cudnn_batch_norm.default: _cudnn_batch_norm,
     aten.batch_norm_update_stats.default: lambda x, *_: (_statistics(x, x.shape[1]), _statistics(x, x.shape[1])),

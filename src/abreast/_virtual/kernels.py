@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
-from abreast._torch import modes
 from abreast._torch.kernels import as_composite
 from abreast._virtual.attention import Attention, Capability, attend
 from abreast._virtual.machine import CPU, Machine
@@ -118,9 +117,8 @@ def card_kernels(machine: Machine) -> dict[Any, Callable[..., Any]]:
 
 def _on_cards(machine: Machine, choice: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
     def kernel(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        with modes.no_function_modes():
-            is_usual = machine.place_of(x) != CPU and not x.is_nested and not _torch.transforms_are_active()
-            result = choice(x, *args, **kwargs) if is_usual else NotImplemented
-            return stock(x, *args, **kwargs) if result is NotImplemented else result
+        is_usual = machine.place_of(x) != CPU and not x.is_nested and not _torch.transforms_are_active()
+        result = choice(x, *args, **kwargs) if is_usual else NotImplemented
+        return stock(x, *args, **kwargs) if result is NotImplemented else result
 
     return kernel

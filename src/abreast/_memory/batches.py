@@ -1,0 +1,95 @@
+"""A script at other batches, and the largest that fits."""
+
+import functools
+from typing import Any
+
+from abreast._memory.inputs import Inputs
+from abreast._memory.knobs import Knob, batch_knobs
+from abreast._memory.replay import fits
+from abreast._memory.run import Run
+from abreast._memory.scaling import Scaling, in_proportion
+from abreast._memory.study import Study
+from abreast._memory.trace import Trace
+from abreast._report.plan import Basis
+
+_MOST_ROWS = 2**30
+_MOST_ROWS_LOADED = 2048  # a trace loads two batches for real
+_MOST_CHECKS = 3
+
+
+class Batches:
+    """A rank's memory follows its own rows, which are its share of the batch."""
+
+    def __init__(self, study: Study, inputs: Inputs) -> None:
+        self._study, self._inputs, self._ranks = study, inputs, study.variant.ranks
+        self.own = inputs.batch
+        self._traces = {self.own: study.trace}
+        self.knob: Knob | None = None
+        self.scaling: Scaling | None = None
+        rows = self._rows(self.own)
+        probe = self._ranks * (rows // 2 if rows >= 4 else 2 * rows)
+        knobs = batch_knobs(study.variant.program, inputs)
+        if found := study.find_knob(knobs, probe, lambda knob, inputs: self._has_batch(probe, inputs)):
+            self.knob, self._traces[probe] = found[0], found[1].trace
+            self.scaling = Scaling({self._rows(batch): trace for batch, trace in self._traces.items()})
+
+    def _rows(self, batch: int) -> int:
+        return -(-batch // self._ranks)
+
+    def _has_batch(self, batch: int, inputs: Inputs) -> bool:
+        own = self._inputs
+        is_alike = len(inputs.shape) == len(own.shape) and inputs.weights == own.weights
+        return is_alike and inputs.shape[own.batch_axis] == batch
+
+    def estimated(self, batch: int) -> Trace:
+        if batch in self._traces:
+            return self._traces[batch]
+        if self.scaling is None:
+            return in_proportion(self._study.trace, self._rows(batch) / self._rows(self.own))
+        return self.scaling.at(self._rows(batch), self._study.budget.card)
+
+    def run_at(self, batch: int, **changes: Any) -> Run | str:
+        if self.knob is None:
+            return "where the script sets its batch was not found."
+        variant = self.knob.turn(self._study.variant, batch)
+        return self._study.start(variant, accepts=functools.partial(self._has_batch, batch), **changes)()
+
+    def at(self, batch: int) -> tuple[Trace, Basis]:
+        is_affordable = self._inputs.loader_batch is None or batch <= max(_MOST_ROWS_LOADED, self.own)
+        if batch not in self._traces and is_affordable and isinstance(run := self.run_at(batch), Run):
+            self._traces[batch] = run.trace
+        basis = Basis.TRACED if batch in self._traces else Basis.SCALED if self.scaling else Basis.ASSUMED
+        return self.estimated(batch), basis
+
+    def largest(self) -> tuple[int, Basis]:
+        """It is searched for among scaled traces, and then traced."""
+        budget, own = self._study.budget, self._rows(self.own)
+        least, too_many = (own, _MOST_ROWS) if self._study.peak.fits else (0, own)
+        for _ in range(_MOST_CHECKS):
+            rows = self._search(least, too_many)
+            trace, basis = self.at(max(rows, 1) * self._ranks)
+            if fits(trace, budget):
+                return max(rows, 1) * self._ranks, basis
+            if rows <= max(least, 1):
+                break
+            too_many = rows
+            if self.scaling is not None and rows != own:
+                self.scaling = Scaling({own: self._study.trace, rows: trace})
+        else:
+            return self._search(least, too_many) * self._ranks, Basis.SCALED
+        return min(least * self._ranks, self.own), basis
+
+    def _search(self, enough: int, too_many: int) -> int:
+        while too_many - enough > 1:
+            middle = min((enough + too_many) // 2, 4 * max(enough, 1))
+            if fits(self.estimated(middle * self._ranks), self._study.budget):
+                enough = middle
+            else:
+                too_many = middle
+        return enough
+
+    @property
+    def has_pairs(self) -> bool:
+        """Whether a tensor grows as the square of the batch, as a contrastive loss's does."""
+        scaling = self.scaling
+        return scaling is not None and any(scaling.power(at) > 1.9 for at in range(len(scaling.larger.storages)))

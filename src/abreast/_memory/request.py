@@ -1,0 +1,33 @@
+"""What the command and the function are both asked. Bad input is refused before torch is imported."""
+
+import dataclasses
+from typing import NamedTuple
+
+from abreast._errors import UsageError
+from abreast._memory.cards import Card, card_named, own_card
+from abreast._report.plan import Plan
+from abreast._script.job import Program
+
+_MOST_RANKS = 1024
+_DEFAULT_CARD = "A100 80GB"
+
+
+class Request(NamedTuple):
+    program: Program
+    card: Card
+    ranks: int
+    is_card_assumed: bool
+
+    def answer(self) -> Plan:
+        from abreast._memory.planner import plan_of  # imports torch, which takes seconds
+
+        plan = plan_of(self.program, self.card, self.ranks)
+        note = f"No card was named and this machine has none, so the plan is for an {_DEFAULT_CARD}. Use --gpu NAME."
+        return dataclasses.replace(plan, notes=(note, *plan.notes)) if self.is_card_assumed else plan
+
+
+def request_for(program: Program, gpu: str | None, ranks: int) -> Request:
+    if type(ranks) is not int or not 1 <= ranks <= _MOST_RANKS:
+        raise UsageError(f"-n {ranks!r} is not a number of GPUs: use 1 to {_MOST_RANKS}.")
+    card = own_card() if gpu is None else card_named(gpu)
+    return Request(program, card or card_named(_DEFAULT_CARD), ranks, card is None)

@@ -1,0 +1,57 @@
+"""A script's first trace, and the further ones that are compared with it."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from abreast._memory.cards import Card
+from abreast._memory.inputs import Inputs
+from abreast._memory.knobs import Knob
+from abreast._memory.replay import Budget, peak_of
+from abreast._memory.run import Run, Variant
+from abreast._memory.runner import Runner, TraceFailed
+
+_SECONDS_FOR_FURTHER_TRACES = 300
+_FEWEST_FURTHER_TRACES = 2
+
+Pending = Callable[[], Run | str]  # waits for a run, or for the reason why there is none
+
+
+class Study:
+    def __init__(self, runner: Runner, variant: Variant, card: Card) -> None:
+        self._runner = runner
+        self.variant = variant
+        self.run = runner.first(variant)
+        self.trace = self.run.trace
+        self.budget = Budget(card, variant.ranks, self.run.is_expandable)
+        self.peak = peak_of(self.trace, self.budget)
+        self._traces_left = max(_SECONDS_FOR_FURTHER_TRACES // self.run.seconds, _FEWEST_FURTHER_TRACES)
+        self.was_cut_short = False
+        self._has_imported = False
+
+    def start(self, variant: Variant | None = None, **changes: Any) -> Pending:
+        if self._traces_left <= 0:
+            self.was_cut_short = True
+            return lambda: "the script takes too long to start."
+        self._traces_left -= 1
+        if not self._has_imported:
+            self._has_imported = True
+            self._runner.expect_more(self.run)
+        fork = self._runner.submit(dataclasses.replace(variant or self.variant, **changes))
+
+        def wait() -> Run | str:
+            try:
+                return self._runner.result(fork)
+            except TraceFailed as failure:
+                return str(failure).splitlines()[0]
+
+        return wait
+
+    def find_knob(
+        self, knobs: Iterable[Knob], number: int, accepts: Callable[[Knob, Inputs], bool]
+    ) -> tuple[Knob, Run] | None:
+        for knob in knobs:
+            run = self.start(knob.turn(self.variant, number), accepts=lambda inputs, knob=knob: accepts(knob, inputs))()
+            if isinstance(run, Run) and run.inputs is not None and run.steps == self.run.steps:
+                return knob, run
+        return None

@@ -1,0 +1,53 @@
+"""A plan, for the terminal."""
+
+import re
+import textwrap
+
+from abreast._frames import printable
+from abreast._report import plan_words as words
+from abreast._report.plan import Plan
+
+_WIDTH = 110
+_ROWS = 6
+_FIGURE = re.compile(r"(\d+ × )?[\d.]+( [KMGT]?i?B|%)|\+\d+%|none")
+
+
+def text_of(plan: Plan) -> str:
+    sections = [
+        [_paragraph(f"{words.verdict(plan)}: {words.figures(plan)}"), _paragraph(words.outlook(plan))],
+        [_paragraph(f"Note: {note}") for note in plan.notes],
+        [_paragraph(words.place_of_peak(plan))],
+        _table(words.shares(plan, "By kind", words.kinds(plan))),
+        _table(words.shares(plan, "By module", words.main_modules(plan, _ROWS))),
+        _table(words.shares(plan, "By line", list(plan.by_line[:_ROWS]))),
+        _table(words.tensors(plan, _ROWS)),
+    ]
+    if plan.growth is not None:
+        sections.append([*_table(words.sizes(plan.growth)), *map(_paragraph, words.terms(plan.growth))])
+    if helpful := [each for each in plan.remedies if each.helps]:
+        heading, *rows = _table([words.REMEDY_HEADING, *map(words.remedy_cells, helpful)])
+        sections.append([heading])
+        for row, remedy in zip(rows, helpful, strict=True):
+            # What is to be pasted stays on one line.
+            sections[-1] += [row, f"      {printable(remedy.apply)}", _paragraph(words.advice(remedy), 6)]
+    if useless := [each for each in plan.remedies if not each.helps]:
+        reasons = [_paragraph(f"{each.name}: {words.why_not(each, plan)}", 2, 6) for each in useless]
+        sections.append(["What would not help", *reasons])
+    return "\n\n".join("\n".join(filter(None, lines)) for lines in sections if lines)
+
+
+def _paragraph(text: str, indent: int = 0, further: int | None = None) -> str:
+    margins = " " * indent, " " * (further or indent)
+    wrapper = textwrap.TextWrapper(_WIDTH, *margins, break_long_words=False, break_on_hyphens=False)
+    return wrapper.fill(printable(text))
+
+
+def _table(table: words.Table) -> list[str]:
+    cells = [[printable(cell) for cell in row] for row in table]
+    for row in cells[1:]:
+        row[0] = f"  {row[0]}"
+    columns = []
+    for at, column in enumerate(zip(*cells, strict=True)):
+        width, is_figure = max(map(len, column)), at and all(map(_FIGURE.fullmatch, column[1:]))
+        columns.append([cell.rjust(width) if is_figure else cell.ljust(width) for cell in column])
+    return ["   ".join(row).rstrip() for row in zip(*columns, strict=True)]
