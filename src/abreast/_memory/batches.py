@@ -1,11 +1,12 @@
 """A script at other batches, and the largest that fits."""
 
 import functools
+import math
 from typing import Any
 
 from abreast._memory.inputs import Inputs
 from abreast._memory.knobs import Knob, batch_knobs
-from abreast._memory.replay import fits
+from abreast._memory.replay import fits, peak_of
 from abreast._memory.run import Run
 from abreast._memory.scaling import Scaling, in_proportion
 from abreast._memory.study import Study
@@ -15,6 +16,7 @@ from abreast._report.plan import Basis
 _MOST_ROWS = 2**30
 _MOST_ROWS_LOADED = 2048  # a trace loads two batches for real
 _MOST_CHECKS = 3
+_AGREEMENT = 0.002  # between a scaled peak and a traced one
 
 
 class Batches:
@@ -29,8 +31,8 @@ class Batches:
         rows = self._rows(self.own)
         probe = self._ranks * (rows // 2 if rows >= 4 else 2 * rows)
         knobs = batch_knobs(study.variant.program, inputs)
-        if found := study.find_knob(knobs, probe, lambda knob, inputs: self._has_batch(probe, inputs)):
-            self.knob, self._traces[probe] = found[0], found[1].trace
+        if found := study.search(((knob, probe) for knob in knobs), lambda _, *trial: self._has_batch(*trial))():
+            self.knob, self._traces[probe] = found[0], found[2].trace
             self.scaling = Scaling({self._rows(batch): trace for batch, trace in self._traces.items()})
 
     def _rows(self, batch: int) -> int:
@@ -54,9 +56,9 @@ class Batches:
         variant = self.knob.turn(self._study.variant, batch)
         return self._study.start(variant, accepts=functools.partial(self._has_batch, batch), **changes)()
 
-    def at(self, batch: int) -> tuple[Trace, Basis]:
+    def at(self, batch: int, *, may_run: bool = True) -> tuple[Trace, Basis]:
         is_affordable = self._inputs.loader_batch is None or batch <= max(_MOST_ROWS_LOADED, self.own)
-        if batch not in self._traces and is_affordable and isinstance(run := self.run_at(batch), Run):
+        if batch not in self._traces and may_run and is_affordable and isinstance(run := self.run_at(batch), Run):
             self._traces[batch] = run.trace
         basis = Basis.TRACED if batch in self._traces else Basis.SCALED if self.scaling else Basis.ASSUMED
         return self.estimated(batch), basis
@@ -64,20 +66,21 @@ class Batches:
     def largest(self) -> tuple[int, Basis]:
         """It is searched for among scaled traces, and then traced."""
         budget, own = self._study.budget, self._rows(self.own)
-        least, too_many = (own, _MOST_ROWS) if self._study.peak.fits else (0, own)
+        enough, too_many = (own, _MOST_ROWS) if self._study.peak.fits else (0, own)
         for _ in range(_MOST_CHECKS):
-            rows = self._search(least, too_many)
-            trace, basis = self.at(max(rows, 1) * self._ranks)
-            if fits(trace, budget):
-                return max(rows, 1) * self._ranks, basis
-            if rows <= max(least, 1):
+            if too_many - enough == 1:
                 break
-            too_many = rows
-            if self.scaling is not None and rows != own:
-                self.scaling = Scaling({own: self._study.trace, rows: trace})
-        else:
-            return self._search(least, too_many) * self._ranks, Basis.SCALED
-        return min(least * self._ranks, self.own), basis
+            rows = max(self._search(enough, too_many), 1)
+            expected = peak_of(self.estimated(rows * self._ranks), budget).allocated
+            trace, basis = self.at(rows * self._ranks)
+            peak = peak_of(trace, budget)
+            enough, too_many = (rows, too_many) if peak.fits else (enough, rows)
+            if basis is not Basis.TRACED or (peak.fits and abs(peak.allocated - expected) <= _AGREEMENT * expected):
+                return enough * self._ranks, basis
+            self.scaling = Scaling({own: self._study.trace, rows: trace})
+        if too_many - enough == 1:
+            return enough * self._ranks, Basis.TRACED
+        return self._search(enough, too_many) * self._ranks, Basis.SCALED
 
     def _search(self, enough: int, too_many: int) -> int:
         while too_many - enough > 1:
@@ -91,5 +94,6 @@ class Batches:
     @property
     def has_pairs(self) -> bool:
         """Whether a tensor grows as the square of the batch, as a contrastive loss's does."""
-        scaling = self.scaling
-        return scaling is not None and any(scaling.power(at) > 1.9 for at in range(len(scaling.larger.storages)))
+        if (scaling := self.scaling) is None:
+            return False
+        return any(math.isclose(scaling.power(at), 2) for at in range(len(scaling.larger.storages)))

@@ -61,7 +61,7 @@ def key_of(values: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
             key.append(key_of(value, tensors))
         elif isinstance(value, Tensor):
             tensors.append(value)
-            key.append((value.dtype, value.shape, value.stride()) if value.layout is torch.strided else None)
+            key.append((value.dtype, value.size(), value.stride()) if value.layout is torch.strided else None)
         else:
             key.append((kind, value) if kind in _NUMBERS else kind)
     return tuple(key)

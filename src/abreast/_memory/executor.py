@@ -192,7 +192,7 @@ def _hollow(result: Made | Given, tensors: list[Tensor]) -> Tensor:
     tensor, layout = tensors[result.position], result.layout
     if result.is_alias:
         return tensor.as_strided(layout.shape, layout.stride)
-    if tensor.shape != layout.shape:  # by `resize_` or `out=`
+    if tensor.size() != layout.shape:  # by `resize_` or `out=`
         storage = own_storage(tensor)
         is_enough = storage.nbytes() >= layout.extent
         tensor.set_(storage if is_enough else hollow_storage(layout.extent), 0, layout.shape, layout.stride)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 from abreast._memory.attention import attentions, score_storages
 from abreast._memory.inputs import Inputs
@@ -10,36 +11,48 @@ from abreast._memory.replay import peak_of
 from abreast._memory.run import Run
 from abreast._memory.scaling import Scaling
 from abreast._memory.study import Study
-from abreast._report.plan import Growth, Size, Term
+from abreast._report.plan import Basis, Growth, Size, Term
 
 _LEAST_SHARE = 0.002  # of the largest peak, for a term to be named
 _MOST_TERMS = 4
+_LEAST_SIZE = 8
 
 
-def growth_of(study: Study, inputs: Inputs) -> Growth | None:
+def growth_of(study: Study, inputs: Inputs) -> Callable[[], Growth | None]:
+    """It starts a trace, and returns what waits for the table."""
     if (own := inputs.size) is None:
-        return None
-    sizes = [own // 2, own * 2, own * 4] if study.peak.fits else [own // 2, own * 2, own // 4]
-    sizes = [each for each in sizes if each > own or (each >= 8 and own % each == 0)] or [own * 2]
-    knobs = size_knobs(study.variant.program, inputs)
-    if not (found := study.find_knob(knobs, sizes[0], functools.partial(_has_size, inputs, sizes[0]))):
-        return None
-    knob, runs = found[0], {own: study.run, sizes[0]: found[1]}
-    pending = {
-        size: study.start(knob.turn(study.variant, size), accepts=functools.partial(_has_size, inputs, size, knob))
-        for size in sizes[1:]
-    }
-    runs |= {size: run for size, wait in pending.items() if isinstance(run := wait(), Run)}
-    peaks = {size: peak_of(runs[size].trace, study.budget) for size in sorted(runs)}
-    rows = tuple(Size(size, peak.allocated, peak.reserved, peak.fits) for size, peak in peaks.items())
-    assert found[1].inputs is not None
-    power = round(math.log(math.prod(found[1].inputs.shape) / math.prod(inputs.shape), sizes[0] / own))
-    scaling = Scaling({size: runs[size].trace for size in sorted(runs)[-2:]})
-    terms = _faster_terms(scaling, power, sorted(runs), _LEAST_SHARE * rows[-1].peak_allocated_bytes)
-    return Growth("resolution" if inputs.is_image else "sequence length", own, power, rows, terms)
+        return lambda: None
+    # A model may refuse a longer sequence than its table of positions, or a smaller image than its strides.
+    probes = [own * 2, own // 2][: 1 + (own % 2 == 0)]
+    trials = ((knob, size) for knob in size_knobs(study.variant.program, inputs) for size in probes)
+    search = study.search(trials, functools.partial(_has_size, inputs))
+    return lambda: (found := search()) and _table(study, inputs, own, *found)
 
 
-def _has_size(own: Inputs, size: int, knob: Knob, inputs: Inputs) -> bool:
+def _table(study: Study, inputs: Inputs, own: int, knob: Knob, probe: int, probed: Run) -> Growth:
+    wanted = [own // 2, own * 4 if study.peak.fits else own // 4] if probe > own else [own // 4]
+    others = [each for each in wanted if each > own or (each >= _LEAST_SIZE and own % each == 0)]
+    traces = {own: study.trace, probe: probed.trace}
+    scaling = Scaling(traces)
+    if study.is_large:
+        traces |= {size: scaling.at(size, study.budget.card) for size in others}
+    else:
+        accepts = {size: functools.partial(_has_size, inputs, knob, size) for size in others}
+        pending = {size: study.start(knob.turn(study.variant, size), accepts=accepts[size]) for size in others}
+        traces |= {size: run.trace for size, wait in pending.items() if isinstance(run := wait(), Run)}
+    rows = []
+    for size in sorted(traces):
+        peak = peak_of(traces[size], study.budget)
+        basis = Basis.SCALED if study.is_large and size in others else Basis.TRACED
+        rows.append(Size(size, peak.allocated, peak.reserved, peak.fits, basis))
+    assert probed.inputs is not None
+    power = round(math.log(math.prod(probed.inputs.shape) / math.prod(inputs.shape), probe / own))
+    least_bytes = _LEAST_SHARE * next(each for each in rows if each.size == max(own, probe)).peak_allocated_bytes
+    terms = _faster_terms(scaling, power, sorted(traces), least_bytes)
+    return Growth("resolution" if inputs.is_image else "sequence length", own, power, tuple(rows), terms)
+
+
+def _has_size(own: Inputs, knob: Knob, size: int, inputs: Inputs) -> bool:
     if len(inputs.shape) != len(own.shape) or own.size_axis is None:
         return False
     has_size = inputs.shape[own.size_axis] == size and inputs.shape[own.batch_axis] == own.batch

@@ -40,11 +40,12 @@ def largest_tensor(tree: Any) -> Tensor | None:
 
 
 def inputs_of(model: nn.Module, x: Tensor) -> Inputs:
-    inputs = Inputs(tuple(x.shape), weights=sum(each.numel() for each in model.parameters()))
+    weights = [each for each in model.parameters() if not nn.parameter.is_lazy(each)]
+    inputs = Inputs(tuple(x.shape), weights=sum(each.numel() for each in weights))
     if x.dim() > 3:
         inputs.size_axis = 2 if x.dim() == 4 and x.shape[3] <= 4 < x.shape[1] else x.dim() - 1
     elif x.dim() > 1:
-        features = {each.shape[1] for each in model.parameters() if each.dim() > 1} if x.is_floating_point() else set()
+        features = {each.shape[1] for each in weights if each.dim() > 1} if x.is_floating_point() else set()
         lengths = [axis for axis in range(1, x.dim()) if x.shape[axis] not in features]
         inputs.size_axis = lengths[0] if lengths else 1 if x.dim() == 3 else None
     return inputs

@@ -30,10 +30,13 @@ def _plan(study: Study) -> Plan:
         raise UsageError("the script ended before it ran any model, so there is nothing to plan.")
     with_other_guesses = study.start(guesses_otherwise=True) if run.guessed_at else None
     remedies = Remedies(study) if run.backward_passes or run.steps else None
+    pending_growth = None if run.inputs is None else growth_of(study, run.inputs)
     batches = None if run.inputs is None else Batches(study, run.inputs)
+    if remedies is not None and batches is not None:
+        remedies.consider(batches)
     max_batch, basis = (None, Basis.NOT_TRACED) if batches is None else batches.largest()
-    growth = None if run.inputs is None else growth_of(study, run.inputs)
-    ranked = () if remedies is None else remedies.ranked(batches)
+    growth = None if pending_growth is None else pending_growth()
+    ranked = () if remedies is None else remedies.ranked()
     notes = list(doubts(study, with_other_guesses))
     if growth is None and run.inputs is not None and run.inputs.size is not None:
         notes.append(

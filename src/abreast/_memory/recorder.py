@@ -83,14 +83,14 @@ class Recorder:
         node = _torch.running_node()
         if node is not None and len(self.modules) == 1 and not torch.is_grad_enabled():
             return self._sites_of_nodes.get(hollow.node_number(node)) or self._site(), Phase.BACKWARD
-        site = self._site()
+        site = self._site(None if node is None else self._sites_of_nodes.get(hollow.node_number(node)))
         if self.is_stepping and len(self.modules) == 1 and not torch.is_grad_enabled():
             return site, Phase.OPTIMIZER
         self._sites_of_nodes.setdefault(hollow.nodes_made() - 1, site)
         return site, Phase.FORWARD if node is None else Phase.RECOMPUTATION
 
-    def _site(self) -> Site:
-        site = Site(user_line(), self.modules[-1])
+    def _site(self, of_node: Site | None = None) -> Site:
+        site = Site(user_line(), self.modules[-1] or (of_node.module if of_node else ""))
         return self._sites.setdefault(site, site)
 
     def _index_of(self, tensor: Tensor, site: Site) -> int | None:

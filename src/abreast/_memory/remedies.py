@@ -41,12 +41,18 @@ class Remedies:
         in_halves = sum(each.call.flops for each in self._trace.operations if _is_half(each.call.tensors))
         treatment = functools.partial(treatments.autocast, self._half)
         self._pending_half = None if in_halves > self._trace.flops / 2 else study.start(treatments=[treatment])
+        self._batches: Batches | None = None
+        self._pending_gpus: Callable[[], Remedy] | None = None
 
-    def ranked(self, batches: Batches | None) -> tuple[Remedy, ...]:
+    def consider(self, batches: Batches) -> None:
+        """Start those that depend on how the batch scales."""
+        self._batches, self._pending_gpus = batches, self._more_gpus(batches)
+
+    def ranked(self) -> tuple[Remedy, ...]:
         """First those that fit. Among them the exact ones, on the fewest cards, at the least cost."""
         found = [self._fused_attention(), self._checkpoint(), self._autocast(), self._8_bit(), self._accumulation()]
-        if batches is not None:
-            found += [self._chunks(batches), self._more_gpus(batches), self._sharding(batches)]
+        if (batches := self._batches) is not None and self._pending_gpus is not None:
+            found += [self._chunks(batches), self._sharding(batches), self._pending_gpus()]
         found += [each for each in self._small_changes() if each.helps]
         if not self._study.peak.fits and not any(each.fits and each.exact and each.gpus == 1 for each in found):
             found += filter(None, [self._together(batches)])
@@ -118,7 +124,7 @@ class Remedies:
 
     def _way_to_checkpoint(self) -> tuple[Callable[[Training], None] | None, str]:
         modules = self._trace.modules
-        if any(each.phase is Phase.RECOMPUTATION and each.site.module for each in self._trace.operations):
+        if self._run.recomputes:
             return None, "The script recomputes activations already."
         if (switch := self._run.checkpoint_switch) is not None:
             return functools.partial(treatments.checkpoint_by_switch, switch), f"model.{switch}()"
@@ -172,6 +178,8 @@ class Remedies:
             "At an unchanged batch it saves nothing: each pass holds the same activations, and the gradients stay."
         )
         trace = self._trace if self._run.is_accumulating else rewrites.with_accumulation(self._trace)
+        if peak_of(trace, self._study.budget).allocated < self._study.peak.allocated:
+            trace = self._trace  # the script keeps its gradients through forward as it is
         remedy = self._remedy("accumulation", trace, "", exact=False, basis=Basis.REWRITTEN)
         return dataclasses.replace(remedy, helps=False, note=why_not)
 
@@ -195,28 +203,29 @@ class Remedies:
         budget = self._study.budget
         enough = (n for n in counts if fits(rewrites.with_accumulation(batches.estimated(batches.own // n)), budget))
         count = next(enough, counts[-1])
-        trace, basis = batches.at(batches.own // count)
+        trace, basis = batches.at(batches.own // count, may_run=not self._study.is_large)
         mixing, line = self._mixing(batches), self._chunk_line(batches, count)
         note = mixing or "It is exact if the loss is a mean in which each example has the same weight."
         trace = trace if self._run.is_accumulating else rewrites.with_accumulation(trace)
         return self._remedy("chunks", trace, line, note, exact=not mixing, basis=basis, repeats=0)
 
-    def _more_gpus(self, batches: Batches) -> Remedy:
+    def _more_gpus(self, batches: Batches) -> Callable[[], Remedy]:
         own = self._study.variant.ranks
         counts = [
             own * 2**power for power in range(1, 4) if own * 2**power <= min(batches.own, max(_MOST_GPUS, 2 * own))
         ]
         if not counts:
-            return self._no_remedy(f"{2 * own} GPUs", "Cards divide the batch, and it has too few examples.")
+            return lambda: self._no_remedy(f"{2 * own} GPUs", "Cards divide the batch, and it has too few examples.")
         budgets = [self._study.budget._replace(ranks=count) for count in counts]
         enough = (each for each in budgets if fits(batches.estimated(-(-batches.own * own // each.ranks)), each))
         budget, program = next(enough, budgets[-1]), self._study.variant.program
         words = shlex.join(["-m"] * program.is_module + [program.target, *program.arguments])
         name, apply = f"{budget.ranks} GPUs", f"abreast run -n {budget.ranks} {words}"
         why_not = "Each card still holds all the weights, gradients and state, and whatever has to be gathered."
-        return self._awaited(
+        pending = self._study.start(ranks=budget.ranks)
+        return lambda: self._awaited(
             name,
-            self._study.start(ranks=budget.ranks),
+            pending,
             lambda run: self._remedy(
                 name, run.trace, apply, why_not=why_not, budget=budget, repeats=budget.ranks / own
             ),

@@ -10,9 +10,9 @@ from abreast._words import words
 _IN_PLACE_UNWATCHED = words("add scatter scatter_add index_put index_add masked_scatter")
 
 
-def without_watchers_copies(trace: Trace) -> Trace:
+def drop_watchers_copies(trace: Trace) -> None:
     """Autograd adds into a gradient that nothing else holds, and so do some formulas, but not under a dispatch mode."""
-    storages = [dataclasses.replace(each) for each in trace.storages]
+    storages = trace.storages
     homes: dict[int, int] = {}
     for at, operation in enumerate(trace.operations):
         if operation.phase is not Phase.BACKWARD or operation.call.name not in _IN_PLACE_UNWATCHED:
@@ -24,7 +24,7 @@ def without_watchers_copies(trace: Trace) -> Trace:
         if is_whole and target.dies == at + 1:
             target.dies, target.kind, target.site = storages[made].dies, storages[made].kind, storages[made].site
             storages[made].nbytes, homes[made] = 0, home
-    operations = [
+    trace.operations = operations = [
         each._replace(reads=tuple(homes.get(index, index) if index is not None else None for index in each.reads))
         if not homes.keys().isdisjoint(each.reads)
         else each
@@ -33,7 +33,6 @@ def without_watchers_copies(trace: Trace) -> Trace:
     for made, home in homes.items():
         at = storages[made].born
         operations[at] = operations[at]._replace(writes=(home,), makes=(None,))
-    return dataclasses.replace(trace, operations=operations, storages=storages)
 
 
 def _resized(trace: Trace, nbytes_of: Callable[[Storage], int]) -> Trace:
@@ -63,12 +62,11 @@ def with_8_bit_state(trace: Trace) -> Trace:
 def with_accumulation(trace: Trace) -> Trace:
     """The gradients stay through the next forward, and each new one dies once it has been added to them."""
     storages = [dataclasses.replace(each) for each in trace.storages]
-    gradients = [each for each in storages if each.kind is Kind.GRADIENTS]
-    last_step = trace.last_step.start
-    if any(each.born < last_step and each.dies >= len(trace.operations) for each in gradients):
-        return trace  # the script keeps them already
-    for each in gradients:
-        each.dies = NEVER if each.born < last_step else min(each.dies, each.born + 2)
+    kept: dict[object, Storage] = {}
+    for each in storages:
+        if each.kind is Kind.GRADIENTS and each.nbytes:
+            first = kept.setdefault((each.site.module, each.layout), dataclasses.replace(each))
+            each.dies = NEVER if each.born < first.dies else min(each.dies, each.born + 2)
     return dataclasses.replace(trace, storages=storages)
 
 

@@ -21,7 +21,7 @@ from abreast._memory.inputs import Inputs
 from abreast._memory.loading import Loading
 from abreast._memory.rank import LoneRank
 from abreast._memory.recorder import WORKSPACE_MODULE, HollowMachine, Recorder
-from abreast._memory.rewrites import without_watchers_copies
+from abreast._memory.rewrites import drop_watchers_copies
 from abreast._memory.trace import Kind, Phase, Trace
 from abreast._memory.training import Training
 from abreast._parallel.data_parallel import transparent_data_parallel
@@ -49,7 +49,7 @@ class Variant:
     lengths: dict[int, int] = field(default_factory=dict)  # likewise, for their batches' other axes
     treatments: Sequence[Callable[[Training], None]] = ()
     guesses_otherwise: bool = False
-    accepts: Callable[[Inputs], bool] = lambda inputs: True  # or the run ends at its first call
+    accepts: Callable[[Inputs], bool] = lambda inputs: True  # or the run ends before its first backward pass
 
 
 @dataclass
@@ -59,6 +59,7 @@ class Run:
     steps: int
     backward_passes: int
     is_accumulating: bool
+    recomputes: bool
     mixes_rows: bool  # by BatchNorm
     optimizers: set[str]
     checkpoint_switch: str | None  # the model's own method for turning checkpointing on
@@ -89,24 +90,29 @@ def trace_run(machine: HollowMachine, variant: Variant, finish: Callable[[Any], 
     def result() -> Run | str:
         if machine.unsimulated:
             return f"{machine.unsimulated[0]} The script went on without it, as it would not on a card."
+        if training.inputs is not None:
+            check_inputs(training.inputs)
         training.models.search()
         training.label()
         recorder.end()
         trace = Trace(recorder.operations, recorder.storages, training.called, tuple(recorder.cache_emptied_at))
         _sort_unlabelled(trace, training.first_operation)
+        if variant.ranks == 1:  # split tensors are not added in place on a real rank either
+            drop_watchers_copies(trace)
         roots = [module for name, module in training.models if "." not in name and name in training.called]
         peak_resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         return Run(
-            trace if variant.ranks > 1 else without_watchers_copies(trace),
+            trace,
             training.inputs,
             recorder.step,
             training.backward_passes,
             training.is_accumulating,
+            training.recomputes,
             training.mixes_rows,
             training.optimizer_names,
             next((name for name in _CHECKPOINT_SWITCHES for root in roots if hasattr(root, name)), None),
             any("expandable_segments:True" in os.environ.get(name, "") for name in _ALLOCATOR_VARIABLES),
-            set(training.input_shapes.values()),
+            training.input_shapes,
             recorder.guesses.read_at,
             recorder.executor.selections,
             bool(compiled),

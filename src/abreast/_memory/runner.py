@@ -27,6 +27,7 @@ from abreast._virtual.simulation import running
 
 T = TypeVar("T")
 _MOST_AT_ONCE = 4
+_COLLECTIONS = 2000, 20, 1000
 _MOST_BYTES_SIDE_BY_SIDE = 3 * GIB // 2
 
 
@@ -84,6 +85,8 @@ def with_runner(card: Card, work: Callable[[Runner], T]) -> T:
 def _machine_for(card: Card) -> Iterator[HollowMachine]:
     machine = HollowMachine(card._replace(threads=torch.get_num_threads()))
     torch.set_num_threads(1)  # a pool of threads does not survive a fork
+    # A trace makes many objects that last, and so do imports. Scanning them again and again would be a third of the time.
+    gc.set_threshold(*_COLLECTIONS)
     with running(machine):
         yield machine
 

@@ -10,6 +10,8 @@ from abreast._memory.cards import Card
 from abreast._memory.scratch import scratch_of
 from abreast._memory.trace import Call, Kind, Layout, Phase, Scratch, Trace
 
+_NEARLY = 0.15  # strides round lengths up, and data sets vary theirs
+
 
 def _keys(trace: Trace) -> tuple[list[Hashable], list[Hashable]]:
     """Names for its operations and storages that another trace of the same script gives them too."""
@@ -48,8 +50,8 @@ class Scaling:
     def _length(self, low: int, high: int, number: int) -> int:
         if high <= low:
             return high
-        power = round(math.log(high / low, self._high / self._low)) if low > 0 else 0
-        if power > 1:
+        power = round(exponent := math.log(high / low, self._high / self._low) if low > 0 else 0)
+        if power > 1 and abs(exponent - power) < _NEARLY:
             return int(high * number**power // self._high**power)
         return max(low + (high - low) * (number - self._low) // (self._high - self._low), 0)
 

@@ -31,7 +31,7 @@ class Given(NamedTuple):
 
 
 def layout_of(tensor: Tensor) -> Layout:
-    return Layout(tensor.dtype, tuple(tensor.shape), tensor.stride())
+    return Layout(tensor.dtype, tuple(tensor.size()), tensor.stride())  # a lazy parameter hides its `shape`
 
 
 def mapped(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
@@ -47,18 +47,18 @@ def results_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     given: list[Tensor] = []
 
     def on_meta(tensor: Tensor) -> Tensor:
-        given.append(torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"))
+        given.append(torch.empty_strided(tensor.size(), tensor.stride(), dtype=tensor.dtype, device="meta"))
         return given[-1]
 
     def described(tensor: Tensor) -> Made | Given:
-        for position, each in enumerate(given):
-            if own_storage(each) is own_storage(tensor):
-                return Given(position, layout_of(tensor), each is not tensor)
+        if (position := positions.get(id(own_storage(tensor)))) is not None:
+            return Given(position, layout_of(tensor), given[position] is not tensor)
         layout = layout_of(tensor)
         return Made(layout, own_storage(tensor).nbytes() if op in _OWN else layout.extent)
 
     args = mapped(tuple(args), Tensor, on_meta)
     kwargs = {name: mapped(value, Tensor, on_meta) for name, value in kwargs.items()}
+    positions = {id(own_storage(each)): position for position, each in enumerate(given)}
     for argument in _torch.schema(op).arguments:
         if argument.name == "device" and argument.kwarg_only:
             kwargs["device"] = "meta"

@@ -1,6 +1,8 @@
 """A script's first trace, and the further ones that are compared with it."""
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,8 +15,10 @@ from abreast._memory.runner import Runner, TraceFailed
 
 _SECONDS_FOR_FURTHER_TRACES = 300
 _FEWEST_FURTHER_TRACES = 2
+_MANY_OPERATIONS = 5000
 
 Pending = Callable[[], Run | str]  # waits for a run, or for the reason why there is none
+Search = Callable[[], tuple[Knob, int, Run] | None]
 
 
 class Study:
@@ -26,6 +30,7 @@ class Study:
         self.budget = Budget(card, variant.ranks, self.run.is_expandable)
         self.peak = peak_of(self.trace, self.budget)
         self._traces_left = max(_SECONDS_FOR_FURTHER_TRACES // self.run.seconds, _FEWEST_FURTHER_TRACES)
+        self.is_large = len(self.trace.operations) > _MANY_OPERATIONS  # so a trace that can be scaled is not run
         self.was_cut_short = False
         self._has_imported = False
 
@@ -47,11 +52,22 @@ class Study:
 
         return wait
 
-    def find_knob(
-        self, knobs: Iterable[Knob], number: int, accepts: Callable[[Knob, Inputs], bool]
-    ) -> tuple[Knob, Run] | None:
-        for knob in knobs:
-            run = self.start(knob.turn(self.variant, number), accepts=lambda inputs, knob=knob: accepts(knob, inputs))()
-            if isinstance(run, Run) and run.inputs is not None and run.steps == self.run.steps:
-                return knob, run
-        return None
+    def search(self, trials: Iterable[tuple[Knob, int]], accepts: Callable[[Knob, int, Inputs], bool]) -> Search:
+        """For the first knob that brings its number to the model. The first trial starts at once."""
+        started = (
+            (
+                knob,
+                number,
+                self.start(knob.turn(self.variant, number), accepts=functools.partial(accepts, knob, number)),
+            )
+            for knob, number in trials
+        )
+        first = list(itertools.islice(started, 1))
+
+        def wait() -> tuple[Knob, int, Run] | None:
+            for knob, number, pending in itertools.chain(first, started):
+                if isinstance(run := pending(), Run) and run.inputs is not None and run.steps == self.run.steps:
+                    return knob, number, run
+            return None
+
+        return wait

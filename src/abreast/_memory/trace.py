@@ -148,13 +148,5 @@ class Trace:
     cache_emptied_at: tuple[int, ...] = ()
 
     @property
-    def last_step(self) -> range:
-        """The indices of its operations."""
-        ends = [at for at, each in enumerate(self.operations) if each.phase is Phase.OPTIMIZER]
-        step = self.operations[ends[-1]].step if ends else 0
-        start = next((at for at, each in enumerate(self.operations) if each.step == step), 0)
-        return range(start, len(self.operations))
-
-    @property
     def flops(self) -> int:
         return sum(each.call.flops for each in self.operations)

@@ -1,6 +1,7 @@
 """Following a script's training: which module runs, what each tensor is for, and when enough has run."""
 
 import functools
+import math
 import os
 import threading
 import time
@@ -44,16 +45,18 @@ class Training:
         self._passes_since_step: Counter[Line] = Counter()
         self._calls_since_step, self._time_of_step = 0, 0.0
         self._knows_order = False
+        self._first_caller: tuple[int, Line | None] = 0, None
         self.models = Models()
         self.called: dict[str, Module] = {}
         self.first_operation: int | None = None  # of the first call that trains
         self.inputs: Inputs | None = None
-        self.input_shapes: dict[int, tuple[int, ...]] = {}  # of each step's first call
+        self.input_shapes: set[tuple[int, ...]] = set()  # each time that call was made
         self.loaded: tuple[tuple[int, ...], int | None] = (), None  # the latest batch's shape, and its loader's size
         self.optimizer_names: set[str] = set()
         self.backward_passes = 0
         self.is_accumulating = False
         self.mixes_rows = False
+        self.recomputes = False
         self.wrappers: list[Wrapper] = []
         self.before_backward: list[Callable[[], None]] = []
         self.on_inputs: Callable[[Inputs], None] = lambda inputs: None
@@ -67,6 +70,7 @@ class Training:
             self._before_model(module, (args, kwargs))
             for wrapper in self.wrappers:
                 forward = wrapper(module, forward)  # type: ignore[assignment]
+        self.recomputes |= _torch.backward_id() >= 0
         name = self.models.name_of(module)
         if name is not None and name not in self.called:
             self.called[name] = Module(name, type(module).__name__, not hollow.children(module))
@@ -92,14 +96,18 @@ class Training:
             self._stop()
         if not torch.is_grad_enabled() or (x := largest_tensor(arguments)) is None:
             return
-        self.input_shapes.setdefault(self._recorder.step, tuple(x.shape))
-        if self.inputs is None:
-            self.first_operation = len(self._recorder.operations)
-            self.inputs = inputs_of(model, x)
+        caller = id(model), user_line()
+        if self.backward_passes:
+            self.input_shapes |= {tuple(x.shape)} if caller == self._first_caller else set()
+        # A model may be tried on an example or two before it is trained, to print a summary or to build lazy layers.
+        elif self.inputs is None or (self._first_caller[0] == id(model) and x.numel() > math.prod(self.inputs.shape)):
+            self.first_operation, self._first_caller = len(self._recorder.operations), caller
+            self.inputs, self.input_shapes, self._knows_order = inputs_of(model, x), {tuple(x.shape)}, False
             self.inputs.loaded_shape, self.inputs.loader_batch = self.loaded
-            self.on_inputs(self.inputs)
 
     def _backward(self, stock: Forward, args: Any, kwargs: Any) -> None:
+        if not self.backward_passes and self.inputs is not None:
+            self.on_inputs(self.inputs)
         for hook in self.before_backward:
             hook()
         stock(*args, **kwargs)

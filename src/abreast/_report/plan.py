@@ -11,7 +11,7 @@ class Basis(enum.StrEnum):
 
     TRACED = "traced"  # the script was run that way
     REWRITTEN = "rewritten"  # a trace was changed to match, and replayed
-    SCALED = "scaled"  # each tensor was scaled, from traces at two batches
+    SCALED = "scaled"  # each tensor was scaled, from traces at two batches or sizes
     ASSUMED = "assumed"  # from one trace, taking all that a step makes to grow with the batch
     NOT_TRACED = "not traced"
 
@@ -50,6 +50,7 @@ class Size:
     peak_allocated_bytes: int
     peak_reserved_bytes: int
     fits: bool
+    basis: Basis
 
 
 @dataclass(frozen=True)

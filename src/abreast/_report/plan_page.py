@@ -55,7 +55,7 @@ def page_of(plan: Plan) -> str:
         *_chart(plan),
         f"<h2>What is held at the peak</h2><p>{_text(words.place_of_peak(plan))}</p>",
         f'<div class="pair">{_table(words.shares(plan, "By kind", words.kinds(plan)))}',
-        f"{_table(words.shares(plan, 'By line', list(plan.by_line[: _ROWS // 2])))}</div>",
+        f"{_table(words.shares(plan, 'By line', words.main_lines(plan, _ROWS // 2)))}</div>",
         _table(words.tensors(plan, _ROWS)),
         '<h2>By module</h2><div id="modules">',
         *_modules(plan, ""),

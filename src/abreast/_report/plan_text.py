@@ -19,7 +19,7 @@ def text_of(plan: Plan) -> str:
         [_paragraph(words.place_of_peak(plan))],
         _table(words.shares(plan, "By kind", words.kinds(plan))),
         _table(words.shares(plan, "By module", words.main_modules(plan, _ROWS))),
-        _table(words.shares(plan, "By line", list(plan.by_line[:_ROWS]))),
+        _table(words.shares(plan, "By line", words.main_lines(plan, _ROWS))),
         _table(words.tensors(plan, _ROWS)),
     ]
     if plan.growth is not None:

@@ -61,6 +61,10 @@ def kinds(plan: Plan) -> list[Share]:
     return [Share(kind_name(kind), nbytes) for kind, nbytes in plan.breakdown.items() if nbytes or kind != "other"]
 
 
+def main_lines(plan: Plan, count: int) -> list[Share]:
+    return [each for each in plan.by_line[:count] if each.bytes >= plan.peak_allocated_bytes / 200]
+
+
 def main_modules(plan: Plan, count: int) -> list[Share]:
     """Modules that do not contain one another. The largest are opened while that shows more than it hides."""
     inner: dict[str, list[Share]] = {}
@@ -72,6 +76,7 @@ def main_modules(plan: Plan, count: int) -> list[Share]:
             each
             for each in shown
             if each.bytes > plan.peak_allocated_bytes / 3
+            and len(inner.get(each.name, ())) < 3 * count
             and sum(part.bytes for part in inner.get(each.name, ())) > 0.75 * each.bytes
         ),
         None,
@@ -101,7 +106,7 @@ def sizes(growth: Growth) -> Table:
     heading = [growth.dimension.capitalize(), "Allocated", "Reserved", "Fits"]
     rows = [
         [
-            f"{each.size}{' (now)' * (each.size == growth.size)}",
+            f"{each.size}{' (now)' * (each.size == growth.size)}{' (scaled)' * (each.basis is Basis.SCALED)}",
             amount(each.peak_allocated_bytes),
             amount(each.peak_reserved_bytes),
             _yes(each.fits),
