@@ -68,7 +68,9 @@ def _language_model(model, blocks):
 def gpt2():
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=2000, n_embd=128, n_layer=3, n_head=4, use_cache=False))
+    model = GPT2LMHeadModel(
+        GPT2Config(vocab_size=2000, n_embd=128, n_layer=3, n_head=4, use_cache=False, bos_token_id=0, eos_token_id=0)
+    )
     return _language_model(model, model.transformer.h)
 
 

@@ -39,6 +39,8 @@ def plan(options: argparse.Namespace) -> int:
             _refuse_bad_destination(flag, path, program)
     if options.json and options.html and options.json.resolve() == options.html.resolve():
         raise UsageError("--json and --html name the same file: give each its own.")
+    if sys.stderr.isatty():
+        print(f"abreast: tracing {printable(program.target)} with no data behind its tensors...", file=sys.stderr)
     try:
         report = request.answer()
     except UsageError as error:

@@ -75,11 +75,12 @@ def score_storages(trace: Trace, found: list[Attention]) -> set[int]:
             if not each.scores.isdisjoint((*operation.reads, *operation.makes)):
                 sizes[operation.site].add(trace.operations[each.softmax].call["self"].numel)
     for operation in trace.operations:
-        if operation.site in sizes and (operation.phase is Phase.BACKWARD or operation.call.name == "empty_like"):
-            # A product that reads the scores gives the gradient of something else.
-            if operation.call.name not in _PRODUCTS or scores.isdisjoint(operation.reads):
-                made = [index for index in operation.makes if index is not None]
-                scores.update(index for index in made if trace.storages[index].layout.numel in sizes[operation.site])
+        is_related = operation.phase is Phase.BACKWARD or operation.call.name == "empty_like"
+        # A product that reads the scores gives the gradient of something else.
+        consumes = operation.call.name in _PRODUCTS and not scores.isdisjoint(operation.reads)
+        if operation.site in sizes and is_related and not consumes:
+            made = [index for index in operation.makes if index is not None]
+            scores.update(index for index in made if trace.storages[index].layout.numel in sizes[operation.site])
     return scores
 
 

@@ -57,7 +57,7 @@ class Breakdown:
                 first.layout.shape,
                 first.kind.value,
                 str(first.site.line),
-                first.site.module,
+                _common_module([first, *others]),
             )
             for first, *others in groups
         )
@@ -83,6 +83,11 @@ class Breakdown:
         stride = -(-len(moments) // _MOST_MOMENTS)
         stretches = (moments[start : start + stride] for start in range(0, len(moments), stride))
         return tuple(_moment(*max(each, key=lambda moment: moment[0])[1:]) for each in stretches)
+
+
+def _common_module(storages: list[Storage]) -> str:
+    levels = zip(*(ancestry(each.site.module) for each in storages), strict=False)
+    return next((names[0] for names in reversed(list(levels)) if len(set(names)) == 1), "")
 
 
 def _moment(operation: Operation, held: dict[str, int]) -> Moment:

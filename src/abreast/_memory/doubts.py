@@ -16,12 +16,12 @@ _SMALL_BYTES = 512
 def doubts(study: Study, with_other_guesses: Pending | None) -> Iterator[str]:
     run, budget = study.run, study.budget
     if abs(study.peak.allocated - budget.nbytes) < _CLOSE * budget.nbytes:
-        yield f"This is a close call: the peak is within {_CLOSE:.0%} of the limit, and a prediction can be that far off."
+        yield f"This is a close call: the peak is within {_CLOSE:.0%} of the limit, and a plan can be that far off."
     if not run.backward_passes and not run.steps:
         yield "No backward pass was seen, so this is the memory of inference. Training would need more."
     elif run.steps < STEPS:
-        seen = "one optimizer step was" if run.steps else "no optimizer step was"
-        yield f"Only {seen} seen. A later step would also hold the optimizer's state.".replace("Only no", "No")
+        seen = "Only one" if run.steps else "No"
+        yield f"{seen} optimizer step was seen. A later one would hold the optimizer's state beside the activations."
     if unknown := [line for line, is_known in run.selections.items() if not is_known]:
         yield f"A shape depended on data at {_listed(unknown)}. A trace has none, so the largest was assumed."
     if known := [line for line, is_known in run.selections.items() if is_known]:

@@ -29,6 +29,7 @@ from abreast._torch.modes import storage_of
 aten = torch.ops.aten
 _SMALL_BYTES = MIB // 4
 _MOST_COMPUTED_BYTES = 32 * MIB  # of one result, but for integers on the host, which may be a whole corpus
+_MOST_LIGHT_ELEMENTS = 2**14  # so that not even their outer product is huge
 _MOST_LIVE_BYTES = 512 * MIB
 _MOST_COMPUTED_FLOPS = 10**9
 _MOST_BYTES_TRIED = 1024 * MIB  # of the arguments of an operator that has no meta kernel
@@ -47,7 +48,7 @@ class Executor:
         if nature.moves_no_data:
             return kernel(*args, **kwargs), None, []
         tensors: list[Tensor] = []
-        key = id(op), key_of(args, tensors), kwargs and (*kwargs, key_of(list(kwargs.values()), tensors)) or None
+        key = id(op), key_of(args, tensors), tuple(kwargs), key_of(list(kwargs.values()), tensors)
         if _is_on_meta(tensors, kwargs):
             return kernel(*args, **kwargs), None, []
         is_known = not any(map(_is_unknown, tensors))
@@ -174,7 +175,7 @@ def _is_unknown(tensor: Tensor) -> bool:
 def _is_light(nature: Nature, tensors: list[Tensor]) -> bool:
     """Most of a data set's work. It is not worth describing, since its shapes and numbers seldom repeat."""
     elements = sum(each.numel() for each in tensors)
-    return bool(tensors) and not nature.reads_no_values and _SMALL_BYTES // 16 > elements
+    return bool(tensors) and not nature.reads_no_values and elements < _MOST_LIGHT_ELEMENTS
 
 
 def _is_making_module() -> bool:

@@ -75,7 +75,7 @@ class Recorder:
             makes.append(self._add(storage, expected.layout, site) if is_new else None)
         if not self.card.is_cpu and described.call.name in PRODUCTS:
             self._add_workspaces(described.call, site, phase)
-        offsets = tuple(tensor.storage_offset() if tensor.layout is torch.strided else 0 for tensor in tensors)
+        offsets = tuple(int(tensor.storage_offset()) if tensor.layout is torch.strided else 0 for tensor in tensors)
         writes = tuple(index for position in described.written if (index := reads[position]) is not None)
         self.operations.append(Operation(described.call, reads, offsets, writes, tuple(makes), site, phase, self.step))
 

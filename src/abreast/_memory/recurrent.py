@@ -12,7 +12,7 @@ class Layers(NamedTuple):
     mode: int
     tokens: int  # in the whole batch
     width: int
-    count: int
+    depth: int
     directions: int
     itemsize: int
 
@@ -22,11 +22,11 @@ class Layers(NamedTuple):
         return self.tokens * self.width * self.directions * self.itemsize
 
     def cudnn_reserve(self, has_dropout: bool) -> int:
-        between_layers = (self.count - 1) * (1 + has_dropout)
-        return self._states * (self.count * _KEPT.get(RECURRENT_MODES[self.mode], 1) + between_layers)
+        between_layers = (self.depth - 1) * (1 + has_dropout)
+        return self._states * (self.depth * _KEPT.get(RECURRENT_MODES[self.mode], 1) + between_layers)
 
     def cudnn_workspace(self) -> int:
-        return self._states * max(_GATES.get(RECURRENT_MODES[self.mode], 1), 2 * self.count)
+        return self._states * max(_GATES.get(RECURRENT_MODES[self.mode], 1), 2 * self.depth)
 
 
 def _padded(width: int) -> int:

@@ -38,9 +38,11 @@ class Remedies:
         self._pending_checkpoint = self._checkpointing and study.start(treatments=[self._checkpointing])
         capability = study.budget.card.capability
         self._half = torch.float16 if capability and capability < (8, 0) else torch.bfloat16
-        in_halves = sum(each.call.flops for each in self._trace.operations if _is_half(each.call.tensors))
+        halves_lead = sum(
+            each.call.flops * (1 if _is_half(each.call.tensors) else -1) for each in self._trace.operations
+        )
         treatment = functools.partial(treatments.autocast, self._half)
-        self._pending_half = None if in_halves > self._trace.flops / 2 else study.start(treatments=[treatment])
+        self._pending_half = None if halves_lead > 0 else study.start(treatments=[treatment])
         self._batches: Batches | None = None
         self._pending_gpus: Callable[[], Remedy] | None = None
 
@@ -58,7 +60,7 @@ class Remedies:
             found += filter(None, [self._together(batches)])
 
         def rank(remedy: Remedy) -> tuple[object, ...]:
-            cost = (not remedy.exact, remedy.gpus) if remedy.fits else ()
+            cost: tuple[float, ...] = (not remedy.exact, remedy.gpus) if remedy.fits else ()
             if remedy.fits and not self._study.peak.fits:
                 cost += (round(remedy.extra_flops_share, 1),)
             return not remedy.helps, not remedy.fits, cost, remedy.peak_allocated_bytes
@@ -86,8 +88,7 @@ class Remedies:
         extra = max(trace.flops * repeats - flops, 0) if flops else 0
         note = note if helps else why_not or self._what_remains()
         figures = peak.allocated, peak.reserved, peak.fits, helps, exact, budget.ranks
-        per_step = int(extra * budget.ranks / max(self._run.steps, 1))
-        return Remedy(name, *figures, per_step, extra / max(flops, 1), apply, note, basis)
+        return Remedy(name, *figures, int(extra * self._study.variant.ranks), extra / max(flops, 1), apply, note, basis)
 
     def _no_remedy(self, name: str, why_not: str, *, exact: bool = True) -> Remedy:
         return self._remedy(name, self._trace, "", why_not=why_not, exact=exact)

@@ -84,8 +84,9 @@ def with_runner(card: Card, work: Callable[[Runner], T]) -> T:
 @contextmanager
 def _machine_for(card: Card) -> Iterator[HollowMachine]:
     machine = HollowMachine(card._replace(threads=torch.get_num_threads()))
+    os.environ["USE_HUB_KERNELS"] = "0"  # or transformers would download compiled code for a card that is not there
     torch.set_num_threads(1)  # a pool of threads does not survive a fork
-    # A trace makes many objects that last, and so do imports. Scanning them again and again would be a third of the time.
+    # A trace makes many objects that last, and so do imports. They need not be scanned again and again.
     gc.set_threshold(*_COLLECTIONS)
     with running(machine):
         yield machine

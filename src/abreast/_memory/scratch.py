@@ -222,6 +222,7 @@ def _uses_onednn(call: Call, threads: int) -> bool:
 def _unfolded(call: Call) -> Scratch:
     """Torch's own convolution copies each patch into a column."""
     y, weight = call["grad_output"] or call.results[0], call["weight"]
+    assert y is not None
     is_product = math.prod(weight.shape[2:]) == 1 and set(call["stride"]) == {1}
     positions = call["input"] if call["transposed"] else y
     columns = positions.nbytes // max(positions.shape[1], 1) * math.prod(weight.shape[1:])

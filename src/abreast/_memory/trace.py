@@ -6,6 +6,7 @@ the operator again.
 
 import enum
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -149,4 +150,8 @@ class Trace:
 
     @property
     def flops(self) -> int:
-        return sum(each.call.flops for each in self.operations)
+        """Of the last step that computed any."""
+        by_step: Counter[int] = Counter()
+        for each in self.operations:
+            by_step[each.step] += each.call.flops
+        return by_step[max(+by_step, default=0)]

@@ -24,6 +24,7 @@ from abreast._memory.recorder import Recorder
 from abreast._memory.trace import Kind, Module
 from abreast._patching import patched
 from abreast._torch import hollow
+from abreast._virtual.simulation import seeing_cards
 
 STEPS = 2  # the optimizer's state is made in the first, and so is there only in the second
 _MOST_STEPS = 12  # of one optimizer, while another has yet to take its own
@@ -116,7 +117,7 @@ class Training:
         keeps_graph = any(args[2:4]) or kwargs.get("retain_graph") or kwargs.get("create_graph")
         self._passes_since_step[line := user_line()] += not keeps_graph and not self._recorder.is_stepping
         if self._passes_since_step[line] >= _PASSES_BEFORE_STEP:
-            self._step_early()
+            seeing_cards(self._step_early)()  # or, inside `Tensor.backward`, an optimizer would see CPU tensors
         if self.backward_passes >= _MOST_PASSES:
             self._stop()
 

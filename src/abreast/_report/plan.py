@@ -32,7 +32,7 @@ class Tensors:
     shape: tuple[int, ...]
     kind: str
     line: str
-    module: str  # of the first
+    module: str  # the innermost that holds them all
 
 
 @dataclass(frozen=True)

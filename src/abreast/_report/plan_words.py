@@ -66,24 +66,20 @@ def main_lines(plan: Plan, count: int) -> list[Share]:
 
 
 def main_modules(plan: Plan, count: int) -> list[Share]:
-    """Modules that do not contain one another. The largest are opened while that shows more than it hides."""
+    """Modules that do not contain one another. A large one gives way to its parts, unless those are many."""
     inner: dict[str, list[Share]] = {}
     for each in plan.by_module:
         inner.setdefault(each.name.rpartition(".")[0], []).append(each)
-    shown = inner.get("", [])
-    while opened := next(
-        (
-            each
-            for each in shown
-            if each.bytes > plan.peak_allocated_bytes / 3
-            and len(inner.get(each.name, ())) < 3 * count
-            and sum(part.bytes for part in inner.get(each.name, ())) > 0.75 * each.bytes
-        ),
-        None,
-    ):
-        shown = sorted(
-            [each for each in shown if each is not opened] + inner[opened.name], key=lambda each: -each.bytes
-        )
+    shown, waiting = [], list(inner.get("", []))
+    while waiting:
+        parts = inner.get((each := waiting.pop()).name, [])
+        if each.bytes > plan.peak_allocated_bytes / 3 and 0 < len(parts) < 3 * count:
+            own = each.bytes - sum(part.bytes for part in parts)
+            shown += [Share(f"{each.name} (itself)", own)] * (own > 0)
+            waiting += parts
+        else:
+            shown.append(each)
+    shown.sort(key=lambda each: -each.bytes)
     rest = plan.peak_allocated_bytes - sum(each.bytes for each in shown[:count])
     return shown[:count] + [Share("(the rest)", rest)] * (rest > 0)
 
@@ -95,7 +91,7 @@ def tensors(plan: Plan, count: int) -> Table:
             f"{each.count} × {amount(each.bytes)}",
             kind_name(each.kind),
             each.line,
-            each.module + " and others" * (each.count > 1 and bool(each.module) and each.kind != "temporaries"),
+            each.module,
         ]
         for each in plan.largest_tensors[:count]
     ]

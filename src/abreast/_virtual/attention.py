@@ -4,7 +4,7 @@ Capability 9.0 was recorded, in tests/virtual/recorded/attention.csv. The others
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -66,7 +66,6 @@ def kernel_for(call: Attention, capability: Capability) -> SDPBackend:
 
 def attend(call: Attention, capability: Capability) -> Tensor:
     kernel, mask = kernel_for(call, capability), call.attn_mask
-    result: Tensor
     if mask is not None and mask.dtype is torch.bool:
         mask = torch.where(mask, 0.0, mask.new_full((), -math.inf, dtype=call.query.dtype))
     options = call.dropout_p, call.is_causal
@@ -88,7 +87,7 @@ def attend(call: Attention, capability: Capability) -> Tensor:
     else:
         plain = aten._scaled_dot_product_attention_math
         result = plain(*call.inputs, mask, *options, scale=call.scale, enable_gqa=call.enable_gqa)[0]
-    return result
+    return cast(Tensor, result)
 
 
 def _padded(tensor: Tensor) -> Tensor:
