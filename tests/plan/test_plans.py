@@ -147,10 +147,10 @@ def test_page_shows_the_step_and_keeps_names_as_text_in_a_browser(plan, tmp_path
         heights = {kind: page.locator(f"path.{kind}").bounding_box()["height"] for kind in plan.breakdown}
         assert heights["temporaries"] > heights["activations"] > 100 > heights["weights"]
         assert page.locator("rect.moment").count() == len(plan.timeline)
-        inner = page.locator("#modules").get_by_text("Sequential.0.qkv")
-        assert not inner.is_visible()
-        page.locator("summary", has_text="Sequential.0").click()
+        inner = page.locator("#modules").get_by_text("Sequential.0")
         assert inner.is_visible()
+        page.locator("summary").first.click()
+        assert not inner.is_visible()
         page.set_viewport_size({"width": 380, "height": 700})
         assert page.evaluate("document.documentElement.scrollWidth") <= 380
     assert events == [address]

@@ -142,6 +142,17 @@ for _ in range(2):
     assert max(made_by(gathered, "cumsum")) == 32 * MIB
 
 
+def test_endless_evaluation_before_training_is_not_taken_for_the_peak(tmp_path):
+    source = """
+x = torch.ones(1024).cuda()
+while True:
+    model(x)
+"""
+    script = program(tmp_path, MODEL + source)
+    with pytest.raises(UsageError, match=f"{line_of(script, 'model(x)')} runs for too long before training"):
+        traced(script)
+
+
 def test_failure_names_the_line_and_the_guess_that_may_have_caused_it(tmp_path):
     source = """
 count = int(model(torch.randn(4, 1024).cuda()).argmax())

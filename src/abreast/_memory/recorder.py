@@ -22,6 +22,7 @@ from abreast._torch.modes import storage_of
 from abreast._virtual.machine import CPU, Machine, Properties
 
 WORKSPACE_MODULE = "(library workspaces)"
+_MOST_OPERATIONS = 500_000
 _END = Call("abreast.end.default", {}, ())
 
 
@@ -48,6 +49,7 @@ class Recorder:
         self.modules = [""]  # the names of those that are running
         self.step = 0
         self.is_stepping = False
+        self.when_full: Callable[[], None] = lambda: None
         self._process = os.getpid()
         self._lock = threading.RLock()
         self._sites: dict[Site, Site] = {}
@@ -60,6 +62,8 @@ class Recorder:
         if described is not None and (self.card.is_cpu or not on_host) and os.getpid() == self._process:
             with self._lock:
                 self._record(described, tensors, result)
+                if len(self.operations) == _MOST_OPERATIONS:
+                    self.when_full()
         return result
 
     def _record(self, described: Described, tensors: list[Tensor], result: Any) -> None:

@@ -125,7 +125,7 @@ def trace_run(machine: HollowMachine, variant: Variant, finish: Callable[[Any], 
         if not variant.accepts(inputs):
             finish("the change did not reach the model's input.")
 
-    training = Training(recorder, conclude)
+    training = Training(recorder, conclude, finish)
     training.on_inputs = check_inputs
     for treat in variant.treatments:
         treat(training)

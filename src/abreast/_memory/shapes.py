@@ -130,6 +130,11 @@ def _onednn_layer(x: Tensor, *others: Any) -> Any:
     return x.new_empty(*x.shape[:2], width), *states, x.new_empty(reserve, dtype=torch.uint8)
 
 
+def _grouped_product(left: Tensor, right: Tensor, *others: Any, **options: Any) -> Any:
+    """The meta kernel takes only bf16, and a card any type."""
+    return aten._grouped_mm(left.bfloat16(), right.bfloat16(), *others, **options).to(left.dtype)
+
+
 def _gru_cell_backward(gradient: Tensor, workspace: Tensor, has_bias: bool) -> Any:
     rows, gates = len(gradient), 3 * gradient.shape[1]
     biases = [gradient.new_empty(gates) if has_bias else None for _ in range(2)]
@@ -144,6 +149,7 @@ _OWN: dict[Any, Callable[..., Any]] = {
     aten._fused_rms_norm.default: _fused_rms_norm,
     aten.cudnn_batch_norm.default: _cudnn_batch_norm,
     aten.batch_norm_update_stats.default: lambda x, *_: (_statistics(x, x.shape[1]), _statistics(x, x.shape[1])),
+    aten._grouped_mm.default: _grouped_product,
     aten._cudnn_rnn.default: _cudnn_rnn,
     aten._cudnn_rnn_backward.default: _cudnn_rnn_backward,
     aten.mkldnn_rnn_layer.default: _onednn_layer,

@@ -39,8 +39,9 @@ Wrapper = Callable[[nn.Module, Forward], Forward]
 
 
 class Training:
-    def __init__(self, recorder: Recorder, stop: Callable[[], NoReturn]) -> None:
-        self._recorder, self._stop = recorder, stop
+    def __init__(self, recorder: Recorder, stop: Callable[[], NoReturn], fail: Callable[[str], NoReturn]) -> None:
+        self._recorder, self._stop, self._fail = recorder, stop, fail
+        recorder.when_full = self._give_up
         self._process = os.getpid()
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()  # to their steps
         self._passes_since_step: Counter[Line] = Counter()
@@ -94,7 +95,7 @@ class Training:
         self._calls_since_step += 1
         is_long = time.monotonic() - self._time_of_step > _MOST_SECONDS_BETWEEN_STEPS and self._calls_since_step > 20
         if is_long or self._calls_since_step > _MOST_CALLS_BETWEEN_STEPS:
-            self._stop()
+            self._give_up()
         if not torch.is_grad_enabled() or (x := largest_tensor(arguments)) is None:
             return
         caller = id(model), user_line()
@@ -105,6 +106,11 @@ class Training:
             self.first_operation, self._first_caller = len(self._recorder.operations), caller
             self.inputs, self.input_shapes, self._knows_order = inputs_of(model, x), {tuple(x.shape)}, False
             self.inputs.loaded_shape, self.inputs.loader_batch = self.loaded
+
+    def _give_up(self) -> None:
+        if self._optimizers and not self.backward_passes:
+            self._fail(f"{user_line()} runs for too long before training starts: make it shorter, or skip it.")
+        self._stop()
 
     def _backward(self, stock: Forward, args: Any, kwargs: Any) -> None:
         if not self.backward_passes and self.inputs is not None:

@@ -44,6 +44,10 @@ def _batch_norm(
     return aten.cudnn_batch_norm(dense, weight, bias, mean, variance, training, momentum, eps)[0]
 
 
+def _group_norm(x: Tensor, *args: Any) -> Any:
+    return NotImplemented if x.is_contiguous() else aten.group_norm(x.contiguous(), *args)  # channels last too
+
+
 class _FusedRmsNorm(torch.autograd.Function):
     """Torch applies its own formula only to tensors that C++ knows to be on a card."""
 
@@ -103,6 +107,7 @@ def card_kernels(machine: Machine) -> dict[Any, Callable[..., Any]]:
         aten.scaled_dot_product_attention.default: functools.partial(_attention, machine.properties.capability),
         aten.dropout.default: _dropout,
         aten.batch_norm.default: _batch_norm,
+        aten.group_norm.default: _group_norm,
         aten.rms_norm.default: _rms_norm,
         aten.softmax.int: functools.partial(_softmax, aten._softmax),
         aten.log_softmax.int: functools.partial(_softmax, aten._log_softmax),

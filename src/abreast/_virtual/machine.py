@@ -37,6 +37,16 @@ class Properties:
     max_threads_per_multi_processor: int = 2048
     warp_size: int = 32
     is_integrated: int = 0
+    is_multi_gpu_board: int = 0
+    clock_rate: int = 1_410_000  # kHz
+    memory_clock_rate: int = 1_593_000
+    memory_bus_width: int = 5120
+    L2_cache_size: int = 40 * 2**20
+    max_threads_per_block: int = 1024
+    regs_per_multiprocessor: int = 65536
+    shared_memory_per_block: int = 49152
+    shared_memory_per_block_optin: int = 166912
+    shared_memory_per_multiprocessor: int = 167936
 
     @property
     def capability(self) -> tuple[int, int]:
