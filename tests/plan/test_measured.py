@@ -7,10 +7,12 @@ import subprocess
 import sys
 
 import pytest
-from planning import RECORDED, traced
+from planning import GIB, RECORDED, traced
 from support import ROOT
 
 import abreast
+from abreast._memory.cards import card_named
+from abreast._memory.replay import Budget, fits
 from abreast._script.job import Program
 
 PEAKS = {row["arguments"]: row for row in csv.DictReader((RECORDED / "peaks.csv").read_text().splitlines())}
@@ -24,9 +26,11 @@ def recorded(arguments):
 
 @pytest.mark.parametrize("rows", [QUICK, pytest.param(sorted(set(PEAKS) - set(QUICK)), marks=pytest.mark.slow)])
 def test_peaks_are_those_of_a_real_card(rows):
-    for row, (_, peak) in zip(rows, traced(*map(recorded, rows), gpu="h200"), strict=True):
+    for row, (run, peak) in zip(rows, traced(*map(recorded, rows), gpu="h200"), strict=True):
         assert peak.allocated == pytest.approx(int(PEAKS[row]["max_memory_allocated"]), rel=0.03), row
         assert peak.reserved == pytest.approx(int(PEAKS[row]["max_memory_reserved"]), rel=0.15), row
+        too_small = card_named(f"{0.98 * int(PEAKS[row]['max_memory_allocated']) / GIB + 0.5:.6f}GiB")
+        assert not fits(run.trace, Budget(too_small)), row
 
 
 @pytest.mark.slow

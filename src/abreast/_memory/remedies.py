@@ -19,6 +19,8 @@ from abreast._memory.training import Training
 from abreast._report.plan import Basis, Remedy
 
 _LEAST_SAVING = 0.02  # of the peak
+_ROOMY = 0.75  # of the budget. A script that applies a remedy may leave other gaps in memory than its trace.
+_EXPANDABLE = "PYTORCH_ALLOC_CONF=expandable_segments:True"
 _MOST_GPUS = 8
 _MOST_SHARDS = 64
 _HALVES = (torch.float16, torch.bfloat16)
@@ -86,6 +88,8 @@ class Remedies:
         helps = peak.allocated < (1 - _LEAST_SAVING) * before.allocated or peak.fits > before.fits
         flops = self._trace.flops
         extra = max(trace.flops * repeats - flops, 0) if flops else 0
+        if peak.fits and peak.allocated > _ROOMY * budget.nbytes and not (budget.is_expandable or budget.card.is_cpu):
+            note = f"{note} Set {_EXPANDABLE} too, or fragmentation may take the little room that is left.".strip()
         note = note if helps else why_not or self._what_remains()
         figures = peak.allocated, peak.reserved, peak.fits, helps, exact, budget.ranks
         return Remedy(name, *figures, int(extra * self._study.variant.ranks), extra / max(flops, 1), apply, note, basis)
@@ -275,7 +279,7 @@ class Remedies:
             )
         budget = self._study.budget._replace(is_expandable=True)
         if not self._study.peak.fits and fits(self._trace, budget):
-            apply, note = "PYTORCH_ALLOC_CONF=expandable_segments:True", "There is room, but in too many pieces."
+            apply, note = _EXPANDABLE, "There is room, but in too many pieces."
             yield self._remedy("expandable segments", self._trace, apply, note, basis=Basis.REWRITTEN, budget=budget)
 
     def _together(self, batches: Batches | None) -> Remedy | None:
@@ -297,7 +301,7 @@ class Remedies:
             for count in [each for each in counts if each >= needed][:2] or counts[-1:]:
                 if isinstance(run := batches.run_at(batches.own // count, treatments=treated), Run):
                     trace, repeats = rewrites.with_accumulation(_fused(run.trace)), count
-                    line = f"Each as its own entry says, but for the chunks: {self._chunk_line(batches, count)}"
+                    line = f"Each as its own entry says, but with {count} chunks. {self._chunk_line(batches, count)}"
                     if fits(trace, budget):
                         break
         steps += ["chunks"] * (repeats > 1)

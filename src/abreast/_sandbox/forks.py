@@ -82,7 +82,7 @@ def _end_group_with(parent: int) -> None:
 
 
 class Forks:
-    """A queue. It moves only while an outcome is awaited."""
+    """They start only while an outcome is awaited: that one first, and then the newest, since it has had least time."""
 
     def __init__(self) -> None:
         self.most_at_once = 1
@@ -92,8 +92,8 @@ class Forks:
 
     def submit(self, body: Body, substitutes: dict[str, bytes]) -> Fork:
         """`body(finish)` will run where the files named in `substitutes` have those contents."""
-        self._waiting.append(Fork(body, substitutes))
-        return self._waiting[-1]
+        self._waiting.insert(0, Fork(body, substitutes))
+        return self._waiting[0]
 
     def outcome(self, fork: Fork) -> Outcome:
         self._waiting.sort(key=lambda each: each is not fork)
