@@ -25,8 +25,13 @@ def test_status_and_files_follow_the_verdict(tmp_path, capfd, width, status, ver
     assert f"{verdict} on the T4: " in capfd.readouterr().out
     found = json.loads((tmp_path / "plan.json").read_text())
     assert (found["fits"], found["breakdown"]["weights"]) == (not status, 4 * width * (2**15 + 1))
-    assert "memory of inference" in found["notes"][0]
+    assert ["memory of inference" in each for each in found["notes"]] == [True]
     assert f"{verdict} on the T4</h1>" in (tmp_path / "plan.html").read_text()
+
+
+def test_close_call_is_said_to_be_one(tmp_path, capfd):
+    assert main(["plan", "--gpu", "4.6GiB", program(tmp_path, INFERENCE).target, str(2**15)]) == 0
+    assert "This is a close call" in capfd.readouterr().out
 
 
 @pytest.mark.parametrize(

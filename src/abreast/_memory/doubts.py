@@ -3,20 +3,23 @@
 from collections.abc import Iterable, Iterator
 
 from abreast._frames import Line
+from abreast._memory.replay import fits
 from abreast._memory.run import Run
 from abreast._memory.study import Pending, Study
 from abreast._memory.trace import Trace
 from abreast._memory.training import STEPS
 
-_CLOSE = 0.05  # the error to expect, as a share of the peak
+_CLOSE = 0.05  # the error to expect
 _MOST_LINES = 3
 _SMALL_BYTES = 512
 
 
 def doubts(study: Study, with_other_guesses: Pending | None) -> Iterator[str]:
     run, budget = study.run, study.budget
-    if abs(study.peak.allocated - budget.nbytes) < _CLOSE * budget.nbytes:
-        yield f"This is a close call: the peak is within {_CLOSE:.0%} of the limit, and a plan can be that far off."
+    change = int(_CLOSE * budget.nbytes) * (-1 if study.peak.fits else 1)
+    other_card = budget.card._replace(total_bytes=budget.card.total_bytes + change)
+    if fits(run.trace, budget._replace(card=other_card)) != study.peak.fits:
+        yield f"This is a close call: {_CLOSE:.0%} of the memory decides it, and a plan can be that far off."
     if not run.backward_passes and not run.steps:
         yield "No backward pass was seen, so this is the memory of inference. Training would need more."
     elif run.steps < STEPS:
