@@ -24,7 +24,6 @@ from abreast._memory.recorder import Recorder
 from abreast._memory.trace import Kind, Module
 from abreast._patching import patched
 from abreast._torch import hollow
-from abreast._virtual.simulation import seeing_cards
 
 STEPS = 2  # the optimizer's state is made in the first, and so is there only in the second
 _MOST_STEPS = 12  # of one optimizer, while another has yet to take its own
@@ -46,7 +45,7 @@ class Training:
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()  # to their steps
         self._passes_since_step: Counter[Line] = Counter()
         self._calls_since_step, self._time_of_step = 0, 0.0
-        self._knows_order = False
+        self._knows_order = self._is_in_backward = False
         self._first_caller: tuple[int, Line | None] = 0, None
         self.models = Models()
         self.called: dict[str, Module] = {}
@@ -117,13 +116,14 @@ class Training:
             self.on_inputs(self.inputs)
         for hook in self.before_backward:
             hook()
-        stock(*args, **kwargs)
+        with patched(self, _is_in_backward=True):
+            stock(*args, **kwargs)
         self.backward_passes += 1
         self._label_gradients()
         keeps_graph = any(args[2:4]) or kwargs.get("retain_graph") or kwargs.get("create_graph")
         self._passes_since_step[line := user_line()] += not keeps_graph and not self._recorder.is_stepping
         if self._passes_since_step[line] >= _PASSES_BEFORE_STEP:
-            seeing_cards(self._step_early)()  # or, inside `Tensor.backward`, an optimizer would see CPU tensors
+            self._step_early()
         if self.backward_passes >= _MOST_PASSES:
             self._stop()
 
@@ -178,18 +178,23 @@ class Training:
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        stock_call, stock_backward, stock_init = nn.Module.__call__, torch.autograd.backward, Optimizer.__init__
+        stock_call, stock_init = nn.Module.__call__, Optimizer.__init__
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if self._is_elsewhere():
                 return stock_call(module, *args, **kwargs)
             return self._call(stock_call, module, args, kwargs)
 
-        @functools.wraps(stock_backward)
-        def backward(*args: Any, **kwargs: Any) -> None:
-            if self._is_elsewhere() or _torch.backward_id() >= 0:
-                return stock_backward(*args, **kwargs)
-            return self._backward(stock_backward, args, kwargs)
+        def followed(stock: Forward) -> Forward:
+            @functools.wraps(stock)
+            def backward(*args: Any, **kwargs: Any) -> None:
+                # Only the script's own call sees the virtual card, which an early step has to.
+                if self._is_elsewhere() or self._is_in_backward:
+                    stock(*args, **kwargs)
+                else:
+                    self._backward(stock, args, kwargs)
+
+            return backward
 
         @functools.wraps(stock_init)
         def init(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
@@ -198,7 +203,8 @@ class Training:
 
         with (
             patched(nn.Module, __call__=call),
-            patched(torch.autograd, backward=backward),
+            patched(Tensor, backward=followed(Tensor.backward)),
+            patched(torch.autograd, backward=followed(torch.autograd.backward)),
             patched(Optimizer, __init__=init),
             register_optimizer_step_pre_hook(self._before_step),
             register_optimizer_step_post_hook(self._after_step),
