@@ -34,7 +34,7 @@ class Card(NamedTuple):
         return max(self.total_bytes - _CONTEXT_BYTES - _COLLECTIVE_BYTES * (ranks > 1), 0)
 
 
-# The first of a name is what the name means without a size. Totals are in GiB, and on the low side of what is reported.
+# The first of a name is what the name means without a size. Totals are in GiB, and err on the low side.
 _TABLE = """
     T4 14.56 7.5; L4 21.95 8.9; A10 21.98 8.6; A10G 21.98 8.6; A30 23.5 8.0; A40 44.3 8.6; L40 44.3 8.9; L40S 44.3 8.9;
     P100 15.89 6.0; V100 16GB 15.77 7.0; V100 32GB 31.73 7.0; A100 40GB 39.38 8.0; A100 80GB 79.14 8.0;

@@ -105,7 +105,7 @@ class Remedies:
     def _awaited(self, name: str, pending: Pending, make: Callable[[Run], Remedy], *, exact: bool = True) -> Remedy:
         if isinstance(run := pending(), Run):
             return make(run)
-        untraced = self._no_remedy(name, f"It could not be traced: {run}", exact=exact)
+        untraced = self._no_remedy(name, f"Its trace failed: {run}", exact=exact)
         return dataclasses.replace(untraced, basis=Basis.NOT_TRACED)
 
     def _fused_attention(self) -> Remedy:

@@ -1,6 +1,7 @@
 """What the command and the function are both asked. Bad input is refused before torch is imported."""
 
 import dataclasses
+import gc
 from typing import NamedTuple
 
 from abreast._errors import UsageError
@@ -19,8 +20,14 @@ class Request(NamedTuple):
     is_card_assumed: bool
 
     def answer(self) -> Plan:
-        from abreast._memory.planner import plan_of  # imports torch, which takes seconds
+        gc.disable()  # importing torch takes seconds, of which the collector's scans would be a fifth
+        try:
+            from abreast._memory.planner import plan_of
+            from abreast._torch.modes import finish_importing
 
+            finish_importing()
+        finally:
+            gc.enable()
         plan = plan_of(self.program, self.card, self.ranks)
         note = f"No card was named and this machine has none, so the plan is for an {_DEFAULT_CARD}. Use --gpu NAME."
         return dataclasses.replace(plan, notes=(note, *plan.notes)) if self.is_card_assumed else plan

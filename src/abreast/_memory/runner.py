@@ -85,6 +85,7 @@ def with_runner(card: Card, work: Callable[[Runner], T]) -> T:
 def _machine_for(card: Card) -> Iterator[HollowMachine]:
     machine = HollowMachine(card._replace(threads=torch.get_num_threads()))
     os.environ["USE_HUB_KERNELS"] = "0"  # or transformers would download compiled code for a card that is not there
+    gc.freeze()
     torch.set_num_threads(1)  # a pool of threads does not survive a fork
     # A trace makes many objects that last, and so do imports. They need not be scanned again and again.
     gc.set_threshold(*_COLLECTIONS)
@@ -133,8 +134,10 @@ def _leading_imports(program: Program) -> Iterator[str]:
 
 
 def _import(names: Iterable[str]) -> None:
+    gc.disable()
     for name in names:
         module, _, attribute = name.partition(":")
         with suppress(Exception, SystemExit):  # the script will meet the same error
             getattr(importlib.import_module(module), attribute or "__name__")
     gc.freeze()  # a fork then neither scans these objects nor copies their pages
+    gc.enable()

@@ -67,9 +67,9 @@ def page_of(plan: Plan) -> str:
     if helpful := [each for each in plan.remedies if each.helps]:
         ways = [f"<code>{_text(each.apply)}</code><br>{_text(words.advice(each))}" for each in helpful]
         parts += ["<h2>What would help</h2>", _table([words.REMEDY_HEADING, *map(words.remedy_cells, helpful)], ways)]
-    if useless := [each for each in plan.remedies if not each.helps]:
-        reasons = (f"<li><b>{_text(each.name)}:</b> {_text(words.why_not(each, plan))}</li>" for each in useless)
-        parts += ["<h2>What would not help</h2><ul>", *reasons, "</ul>"]
+    for title, others in words.other_remedies(plan).items():
+        reasons = (f"<li><b>{_text(each.name)}:</b> {_text(words.why_not(each, plan))}</li>" for each in others)
+        parts += [f"<h2>{title}</h2><ul>", *reasons, "</ul>"]
     return "\n".join([*parts, "</body></html>\n"])
 
 

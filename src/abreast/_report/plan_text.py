@@ -30,9 +30,9 @@ def text_of(plan: Plan) -> str:
         for row, remedy in zip(rows, helpful, strict=True):
             # What is to be pasted stays on one line.
             sections[-1] += [row, f"      {printable(remedy.apply)}", _paragraph(words.advice(remedy), 6)]
-    if useless := [each for each in plan.remedies if not each.helps]:
-        reasons = [_paragraph(f"{each.name}: {words.why_not(each, plan)}", 2, 6) for each in useless]
-        sections.append(["What would not help", *reasons])
+    for title, others in words.other_remedies(plan).items():
+        reasons = [_paragraph(f"{each.name}: {words.why_not(each, plan)}", 2, 6) for each in others]
+        sections.append([title, *reasons])
     return "\n\n".join("\n".join(filter(None, lines)) for lines in sections if lines)
 
 

@@ -134,6 +134,16 @@ def advice(remedy: Remedy) -> str:
     return f"{remedy.note} {f'The figure is{_BASES[remedy.basis][1:]}.' if remedy.basis in _BASES else ''}".strip()
 
 
+def other_remedies(plan: Plan) -> dict[str, list[Remedy]]:
+    """Those that are not known to help, under their headings."""
+    groups: dict[str, list[Remedy]] = {}
+    for each in plan.remedies:
+        if not each.helps:
+            heading = "What could not be tried" if each.basis is Basis.NOT_TRACED else "What would not help"
+            groups.setdefault(heading, []).append(each)
+    return groups
+
+
 def why_not(remedy: Remedy, plan: Plan) -> str:
     is_same = amount(remedy.peak_allocated_bytes) == amount(plan.peak_allocated_bytes)
     return remedy.note + ("" if is_same else f" The peak would be {amount(remedy.peak_allocated_bytes)}.")
