@@ -75,7 +75,7 @@ class _Absent:
 def _on_lead(calls: Calls, function: Any, args: Any, kwargs: Any) -> Any:
     for tensor in _reachable(function):
         values(tensor, _WHY)
-    if any(type(leaf) is SplitTensor for leaf in _torch.tree_leaves((args, kwargs))):
+    if any(isinstance(leaf, SplitTensor) for leaf in _torch.tree_leaves((args, kwargs))):
         args, kwargs = _torch.tree_map_only(SplitTensor, lambda tensor: values(tensor, _WHY).detach(), (args, kwargs))
     key, own = calls.stack()[1], []
 
@@ -114,7 +114,7 @@ def _reachable(function: Any) -> Iterator[Tensor]:
             found.append(cell.cell_contents)
     names = getattr(getattr(function, "__code__", None), "co_names", ())
     found += [function.__globals__[name] for name in names if name in function.__globals__]
-    return (leaf for leaf in _torch.tree_leaves(found) if type(leaf) is SplitTensor)
+    return (leaf for leaf in _torch.tree_leaves(found) if isinstance(leaf, SplitTensor))
 
 
 def _take_leads_generators(calls: Calls, key: int) -> None:

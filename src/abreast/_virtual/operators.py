@@ -90,9 +90,16 @@ class Operators(modes.OperatorMode):
             named = None if call is None else call.target
             place = machine.place_of(tensors_in(args)[0]) if named is None else named
             kwargs = {**kwargs, "device": machine.devices[place]}
-        with machine.between_calls(), modes.function_mode(self._calls), modes.operator_mode(self):
+        with (
+            machine.between_calls(),
+            _torch.with_function_modes(),  # a composite operator under inference_mode has turned them off
+            modes.function_mode(self._calls),
+            modes.operator_mode(self),
+        ):
             for kind in types:
                 if (result := kind.__torch_dispatch__(op, types, args, kwargs)) is not NotImplemented:
+                    for each in tensors_in([result])[:1]:  # its parts may have ended on another card
+                        machine.thread.last_place = machine.place_of(each)
                     return result
         return NotImplemented
 

@@ -1,6 +1,5 @@
 """Turning virtual GPUs on and off."""
 
-import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -10,6 +9,7 @@ import torch
 
 from abreast._errors import UsageError
 from abreast._patching import patched
+from abreast._simulated import announced
 from abreast._torch import modes
 from abreast._torch.kernels import respelled
 from abreast._virtual import autocast
@@ -40,8 +40,6 @@ def simulate(n: int = 2) -> Iterator[None]:
 
 
 class _Simulation:
-    current: "_Simulation | None" = None
-
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.generators = Generators(machine)
@@ -106,7 +104,6 @@ def running(machine: Machine) -> Iterator[Machine]:
     with ExitStack() as stack:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(patched(Machine, current=machine))
-        stack.enter_context(patched(_Simulation, current=simulation))
         stack.enter_context(cuda_answers(machine, simulation.generators.defaults))
         stack.enter_context(transfers())
         stack.enter_context(placed_storages(machine))
@@ -118,17 +115,5 @@ def running(machine: Machine) -> Iterator[Machine]:
         stack.enter_context(simulation.on_new_threads())
         stack.enter_context(simulation.on_this_thread())
         stack.enter_context(patched(machine, is_on=True))
+        stack.enter_context(announced(simulation.in_callback))
         yield machine
-
-
-def seeing_cards(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """A Python kernel, made to see virtual cards if they are on. It runs inside a call, where it would not."""
-    if (simulation := _Simulation.current) is None:
-        return kernel
-
-    @functools.wraps(kernel)
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with simulation.in_callback():
-            return kernel(*args, **kwargs)
-
-    return run
