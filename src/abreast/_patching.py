@@ -1,8 +1,9 @@
 """Temporary changes to other people's modules and classes."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 _ABSENT = object()
 
@@ -32,3 +33,25 @@ def patched_everywhere(stock: object, replacement: object) -> Iterator[None]:
                 names = [key for key, value in vars(module).items() if value is stock]
                 stack.enter_context(patched(module, **dict.fromkeys(names, replacement)))
         yield
+
+
+class Entries:
+    """What a stand-in for `os.scandir` returns."""
+
+    def __init__(self, entries: Iterable[Any]) -> None:
+        self._entries = iter(entries)
+
+    def __iter__(self) -> "Entries":
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._entries)
+
+    def __enter__(self) -> "Entries":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._entries = iter(())

@@ -24,6 +24,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import filelock
 import numpy as np
 import torch
 from torch import nn
@@ -139,6 +140,15 @@ def temporary_files():
         dawdle()
         file.seek(0)
         return Path(file.name).read_text(), file.read(), len(os.listdir(folder))
+
+
+@among(REPEATABLE)
+def a_lock_file():
+    with filelock.FileLock("lock", timeout=20):
+        dawdle()
+        Path("guarded").write_text("once")
+    Path("lock").unlink(missing_ok=True)
+    return Path("guarded").read_text()
 
 
 @among(REPEATABLE)

@@ -8,39 +8,16 @@ import errno
 import functools
 import os
 import shutil
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
-from abreast._patching import patched
+from abreast._patching import Entries, patched, patched_everywhere
 
 _CHANGES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 Translate = Callable[..., Any]
-
-
-class _Entries:
-    """What `os.scandir` returns."""
-
-    def __init__(self, entries: list[Any]) -> None:
-        self._entries = iter(entries)
-
-    def __iter__(self) -> "_Entries":
-        return self
-
-    def __next__(self) -> Any:
-        return next(self._entries)
-
-    def __enter__(self) -> "_Entries":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._entries = iter(())
 
 
 class Overlay:
@@ -159,7 +136,7 @@ class Overlay:
                         for each in found
                         if own or not (self._is_removed(f"{real}/{each.name}") or each.name in entries)
                     }
-        return _Entries(list(entries.values())) if stock.__name__ == "scandir" else list(entries)
+        return Entries(list(entries.values())) if stock.__name__ == "scandir" else list(entries)
 
     @contextmanager
     def _switched(self, *, is_on: bool) -> Iterator[None]:
@@ -216,9 +193,5 @@ class Overlay:
             stack.enter_context(patched(Overlay, current=self))
             stack.enter_context(patched(os, **of_os))
             stack.enter_context(patched(shutil, rmtree=self._redirected(shutil.rmtree, self._remove)))
-            # `io` has it too, and tarfile and bz2 keep it under other names. The import system uses `_io`'s.
-            for name, module in list(sys.modules.items()):
-                if name.partition(".")[0] in sys.stdlib_module_names and name != "_io":
-                    names = [key for key, value in vars(module).items() if value is stock_open]
-                    stack.enter_context(patched(module, **dict.fromkeys(names, redirected_open)))
+            stack.enter_context(patched_everywhere(stock_open, redirected_open))
             yield

@@ -12,6 +12,7 @@ import site
 import sysconfig
 import zlib
 from collections.abc import Callable, Hashable
+from os import fstat  # as it was before it was patched
 from time import monotonic, sleep
 from typing import Any, TypeVar
 
@@ -118,12 +119,12 @@ class Disk:
         return self._writes_in.get(folder, False)
 
     def opened_for_writing(self, descriptor: int) -> None:
-        self._written[descriptor] = _identity(os.fstat(descriptor))
+        self._written[descriptor] = _identity(fstat(descriptor))
 
     def _is_being_written(self, path: Any) -> bool:
         for descriptor, identity in list(self._written.items()):
             try:
-                is_open = _identity(os.fstat(descriptor)) == identity
+                is_open = _identity(fstat(descriptor)) == identity
             except OSError:
                 is_open = False
             if not is_open:
@@ -210,6 +211,6 @@ def _summary(path: Any) -> tuple[int, ...] | None:
     if not os.path.isfile(path) or not os.access(path, os.R_OK):
         return None
     with open(path, "rb", buffering=0) as file:
-        size = os.fstat(file.fileno()).st_size
+        size = fstat(file.fileno()).st_size
         starts = {0, size // 2, max(0, size - _PIECE // 16)}
         return size, *(zlib.crc32(os.pread(file.fileno(), _PIECE // 16, start)) for start in sorted(starts))

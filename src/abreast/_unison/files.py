@@ -9,6 +9,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator
+from os import fstat  # as it was before it was patched
 from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -135,7 +136,7 @@ class Files:
             opened.append(self._open_descriptor(path, flags, mode))
             self._disk.opened_for_writing(opened[0])
             self._opened += 1
-            return self._opened, os.fstat(opened[0]).st_size
+            return self._opened, fstat(opened[0]).st_size
 
         def seemingly() -> tuple[int | None, int]:
             return None, 0
@@ -184,7 +185,7 @@ class Files:
             """What this rank writes to a file that was too large to copy stays in its memory."""
 
             def __new__(cls, fileno: int, *args: Any, **kwargs: Any) -> Any:
-                if too_large and fileno >= 0 and ((status := os.fstat(fileno)).st_dev, status.st_ino) in too_large:
+                if too_large and fileno >= 0 and ((status := fstat(fileno)).st_dev, status.st_ino) in too_large:
                     kwargs = {**kwargs, "access": mmap.ACCESS_COPY} if "prot" not in kwargs else kwargs
                 return stock.__new__(stock if cls is mapping else cls, fileno, *args, **kwargs)
 
@@ -236,6 +237,7 @@ class Files:
         of_os = {name: self._changing(getattr(os, name), *place) for name, place in _OF_OS.items()}
         of_os |= {name: self._looking(getattr(os, name)) for name in ("stat", "lstat", "access", "readlink", "statvfs")}
         of_os |= {"open": standing_for(os.open, self.open_descriptor), "chdir": self._entering(os.chdir)}
+        of_os["fstat"] = self._calls.agreed(fstat)  # locks check that their descriptor is the file at their path
         of_shutil = {name: self._changing(getattr(shutil, name), *place) for name, place in _OF_SHUTIL.items()}
         stock_unlink = os.unlink
         with contextlib.ExitStack() as stack:

@@ -1,9 +1,9 @@
 """Every rank lists a folder as the lead does, and in the lead's order: another machine's disk would have its own."""
 
 import os
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from abreast._patching import Entries
 from abreast._unison.calls import Role, standing_for
 from abreast._unison.disk import Disk
 
@@ -46,28 +46,6 @@ class _LeadsEntry:
 
     def inode(self) -> int:
         return self.stat(follow_symlinks=False).st_ino
-
-
-class Entries:
-    """What `os.scandir` returns."""
-
-    def __init__(self, entries: Iterable[Any]) -> None:
-        self._entries = iter(entries)
-
-    def __iter__(self) -> "Entries":
-        return self
-
-    def __next__(self) -> Any:
-        return next(self._entries)
-
-    def __enter__(self) -> "Entries":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._entries = iter(())
 
 
 def _kinds(entry: Any) -> tuple[bool, bool, bool]:

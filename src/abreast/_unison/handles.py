@@ -7,6 +7,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable
+from os import fstat  # as it was before it was patched
 from typing import Any
 
 MOST_COPIED_BYTES = 1 << 28
@@ -35,7 +36,7 @@ class Handle(io.FileIO):
         error, size = sys.exception(), 0
         try:
             with contextlib.suppress(OSError, ValueError):
-                size = os.fstat(self.fileno()).st_size
+                size = fstat(self.fileno()).st_size
             super().close()
         finally:
             if after_close is not None:
@@ -52,7 +53,7 @@ class Sink(Handle):
         if self.real is None:
             return super().write(data)
         size = memoryview(data).nbytes
-        if (end := self.seek(size, os.SEEK_CUR)) > os.fstat(self.fileno()).st_size:
+        if (end := self.seek(size, os.SEEK_CUR)) > fstat(self.fileno()).st_size:
             self.truncate(end)
         return size
 
