@@ -82,7 +82,7 @@ FAULTS = {
     "out of memory": (limit(resource.RLIMIT_DATA, 1 << 20), ["allocate", "MemoryError", "bad_alloc"], {1, 134}, False),
     "stopped": (send(signal.SIGSTOP), ["has stalled"], {1}, False),
     "hangs": (send(signal.SIGVTALRM), ["has stalled"], {1}, True),
-    "full disk": (fill_disk, ["File too large", "unexpected pos", "write failed"], {1}, False),
+    "full disk": (fill_disk, ["File too large"], {1}, False),
     "Ctrl-C": (lambda job, *_: job.send_signal(signal.SIGINT), ["KeyboardInterrupt"], {130}, True),
     "SIGTERM": (lambda job, *_: job.terminate(), ["ended by signal 15"], {143}, True),
     "SIGTERM to all": (terminate_all, ["ended by signal 15"], {143}, True),
@@ -129,6 +129,7 @@ if __name__ == "__main__":
     with ProcessPoolExecutor(2) as pool:
         for name, seconds in pool.map(_attempt, range(*map(int, sys.argv[1:]))):
             times[name].append(seconds)
+            print(f"{name}: {seconds:.1f} s", flush=True)
     for name, seconds in times.items():
         print(f"{name}: {len(seconds)} runs, ended in {statistics.median(seconds):.1f} s, at most {max(seconds):.1f} s")
     sys.exit("FAILED" in times)

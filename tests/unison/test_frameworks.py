@@ -45,8 +45,9 @@ FRAMEWORKS = """
     models[0] = Net.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
     sizes.append(trainer.world_size)
 
-    options = {"per_device_train_batch_size": 7, "num_train_epochs": 2, "dataloader_num_workers": 1, "logging_steps": 1}
-    arguments = transformers.TrainingArguments("out", save_steps=2, save_total_limit=1, report_to="tensorboard", **options)
+    options = dict(per_device_train_batch_size=7, num_train_epochs=2, dataloader_num_workers=1, logging_steps=1)
+    options |= dict(save_steps=2, save_total_limit=1, report_to="tensorboard")
+    arguments = transformers.TrainingArguments("out", **options)
     transformers.Trainer(models[1], arguments, train_dataset=data).train()
     sizes.append(arguments.world_size)
 

@@ -30,7 +30,8 @@ TRAINING = """
     optimizer = torch.optim.Adam(model.parameters())
     loader = torch.utils.data.DataLoader(torch.randn(14, 512), 7, shuffle=True, num_workers=2)
     if os.path.exists("state.pt"):
-        for load, state in zip([model.load_state_dict, optimizer.load_state_dict, torch.set_rng_state], torch.load("state.pt")):
+        loads = [model.load_state_dict, optimizer.load_state_dict, torch.set_rng_state]
+        for load, state in zip(loads, torch.load("state.pt")):
             load(state)
     print([name for name in os.environ if "RANK" in name], os.environ.get("SLURM_NTASKS"), flush=True)
     try:

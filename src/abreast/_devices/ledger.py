@@ -16,6 +16,7 @@ _NOTE = struct.Struct("qIi240p")
 _KEPT = 1024  # notes of each rank
 _COPIED = 32  # of those, to other nodes
 RUNNING = -1
+WHILE_BUSY, ALWAYS = 1, 2  # a large checkpoint takes its time, and a person may do nothing for hours
 
 
 class Field(IntEnum):
@@ -24,7 +25,7 @@ class Field(IntEnum):
     LATEST = 0  # how many notes it has made; they are numbered from 1
     TOLD = 1  # how many of the lead's decisions it has sent, or has had when it last took one
     WAITING = 2  # whether it waits for another rank outside a collective
-    EXCUSED = 3  # whether it has work that the others do not have
+    EXCUSED = 3  # whether the others must wait for work of its own: 0, WHILE_BUSY or ALWAYS
     INTERRUPTED = 4  # how often a signal, or the job's end, has reached its script
 
 

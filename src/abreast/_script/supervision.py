@@ -11,7 +11,7 @@ from subprocess import Popen
 from typing import Any
 
 from abreast._devices.fingerprints import CAUSES
-from abreast._devices.ledger import RUNNING, Field, Ledger, Note
+from abreast._devices.ledger import ALWAYS, RUNNING, Field, Ledger, Note
 from abreast._frames import Line, printable
 from abreast._script.health import Effort, available_memory, is_stopped, memory_warning
 from abreast._script.job import log_path
@@ -206,8 +206,9 @@ class Supervisor:
     def _stalled(self, rank: int, pid: int, seconds: float, *, has_ended: bool) -> Verdict | None:
         ledger, lag = self._ledger, self._lags[rank]
         is_awaited = self._is_behind(rank) or any(ledger.get(each, Field.WAITING) for each in range(ledger.ranks))
-        is_free = not (has_ended or ledger.get(rank, Field.WAITING) or ledger.get(rank, Field.EXCUSED))
-        # A rank whose last collective is still open is itself waiting, and so is one behind a lead that is at work.
+        excuse = ledger.get(rank, Field.EXCUSED)
+        is_free = not (has_ended or ledger.get(rank, Field.WAITING) or excuse == ALWAYS)
+        # A rank that is further on than another is itself waiting.
         is_last = ledger.latest(rank) == min(map(ledger.latest, range(ledger.ranks)))
         progress = ledger.latest(rank), ledger.get(rank, Field.TOLD)
         stopped = (lag.stopped_seconds + seconds) * is_stopped(pid)
@@ -216,10 +217,10 @@ class Supervisor:
         else:
             lag = self._lags[rank] = _Lag()
         lag.since, lag.stopped_seconds = progress, stopped
-        place = f" at {_line(seen)}" if (seen := ledger.whereabouts(rank)) else ""
+        place = f" near {_line(seen)}" if (seen := ledger.whereabouts(rank)) else ""
         if stopped > self._limit / 3:
             return Verdict(1, f"rank {rank} has stalled{place}: a signal has stopped it, so the job was ended.")
-        if not lag.is_stall(self._limit):
+        if not (lag.idle_seconds > self._limit if excuse else lag.is_stall(self._limit)):
             return None
         return Verdict(
             1,

@@ -6,7 +6,7 @@ import sys
 import threading
 import zlib
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from enum import Enum
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
@@ -57,7 +57,8 @@ class Calls:
         self.ranks = ranks
         self.is_lead = ranks.rank == 0
         self.is_collecting = False
-        self.was_asked_if_lead = False  # if so, the others may have to wait long for the lead
+        self.is_at_length = False  # whether the main thread waits for a person, a program or a server
+        self.has_work_of_its_own = False  # if so, the others may have to wait long for the lead, at any line
         self._decisions = ranks.decisions
         self._main = threading.get_ident()
         self._thread = _Thread()
@@ -133,6 +134,16 @@ class Calls:
             if is_main:
                 self.ranks.is_alone = before
 
+    @contextmanager
+    def at_length(self) -> Iterator[None]:
+        """What the main thread does meanwhile may take any time, and is no stall."""
+        before = self.is_at_length
+        self.is_at_length = True
+        try:
+            yield
+        finally:
+            self.is_at_length = before
+
     def act(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         with self.acting():
             return function(*args, **kwargs)
@@ -158,14 +169,15 @@ class Calls:
     def barrier(self, key: Hashable) -> None:
         self.meet(key, lambda _: None, lambda: None)
 
-    def agreed(self, stock: Callable[..., T]) -> Any:
+    def agreed(self, stock: Callable[..., T], *, is_long: bool = False) -> Any:
         """A function whose result is the lead's on every rank."""
 
         def call(*args: Any, **kwargs: Any) -> T:
             role, key = self.here()
             if role is not Role.TOGETHER:
                 return stock(*args, **kwargs)
-            return self.decide((key, stock.__name__), lambda: stock(*args, **kwargs))
+            with self.at_length() if is_long else nullcontext():
+                return self.decide((key, stock.__name__), lambda: stock(*args, **kwargs))
 
         return standing_for(stock, call)
 

@@ -31,7 +31,7 @@ def is_lead() -> bool:
     """
     if Calls.current is None:
         return True
-    Calls.current.was_asked_if_lead = True
+    Calls.current.has_work_of_its_own = True
     return Calls.current.is_lead
 
 
@@ -94,7 +94,8 @@ def _on_lead(calls: Calls, function: Any, args: Any, kwargs: Any) -> Any:
         raise UsageError(f"{user_line()} calls a lead_only function, but the lead does not: call it on every rank.")
 
     try:
-        pickled = calls.meet((key, "lead_only"), run, refuse)
+        with calls.at_length():
+            pickled = calls.meet((key, "lead_only"), run, refuse)
     except Exception:
         _take_leads_generators(calls, key)
         raise

@@ -34,6 +34,7 @@ def _wandb(calls: Calls, wandb: Any) -> _Patches:
             return stock(*args, **kwargs)
         if not calls.is_lead and "disabled" not in (kwargs.get("mode"), os.environ.get("WANDB_MODE")):
             kwargs |= {"mode": "offline", "dir": str(calls.ranks.folder), "resume": None}
+        calls.has_work_of_its_own = True  # the lead's run waits for a server, whenever it likes
         run = stock(*args, **kwargs)
         if calls.is_in_step:  # a server names the run, and a sweep's sets its configuration
             name, config = calls.decide((calls.stack()[1], "wandb"), lambda: (run.name, run.config.as_dict()))
@@ -54,14 +55,15 @@ def _lead_first(calls: Calls, name: str, module: Any) -> _Patches:
 
     def download(*args: Any, **kwargs: Any) -> Any:
         role, key = calls.here()
-        if role is Role.TOGETHER:
+        if role is not Role.TOGETHER:
+            return calls.act(stock, *args, **kwargs)
+        with calls.at_length():
             result = calls.meet((key, name), lambda _: stock(*args, **kwargs), lambda: None)
-            if calls.is_lead or (isinstance(result, str) and not calls.ranks.network.has_nodes):
-                return result
-        return calls.act(stock, *args, **kwargs)
+            is_shared = calls.is_lead or (isinstance(result, str) and not calls.ranks.network.has_nodes)
+            return result if is_shared else calls.act(stock, *args, **kwargs)
 
     yield patched(module, **{name: standing_for(stock, download)})
 
 
 def _uploads(calls: Calls, module: Any) -> _Patches:
-    yield patched(module.HfApi, create_commit=calls.agreed(module.HfApi.create_commit))
+    yield patched(module.HfApi, create_commit=calls.agreed(module.HfApi.create_commit, is_long=True))

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 from collections.abc import Callable, Iterator, Sized
 from contextlib import AbstractContextManager, contextmanager
 from time import monotonic
@@ -18,6 +19,12 @@ from abreast._unison.calls import Calls
 
 _SECONDS_WORTH_A_WORD = 10
 _SHARE_WORTH_A_WORD = 0.25
+
+
+def _end_when_parent_asks() -> None:
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+        pass
+    os._exit(0)
 
 
 class Loading:
@@ -38,7 +45,11 @@ class Loading:
         self._has_spoken = not calls.is_lead
 
     def in_worker(self) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the ranks may need another batch before they all can stop
+        # A terminal or a scheduler signals every process, and the ranks may need another batch before all can stop.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        if hasattr(signal, "sigwaitinfo"):
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            threading.Thread(target=_end_when_parent_asks, daemon=True).start()
         self._after_fork()
 
     def note_wait(self, started: float, workers: int) -> None:

@@ -80,7 +80,8 @@ class Processes:
                 return stock(process, *args, **kwargs)
             if not self._calls.is_in_step:
                 return unasked(process)
-            result, process.returncode = self._calls.decide((process.pid, stock.__name__), really, seemingly)
+            with self._calls.at_length():
+                result, process.returncode = self._calls.decide((process.pid, stock.__name__), really, seemingly)
             if process.returncode is not None:
                 self._pids.discard(process.pid)
             return result
@@ -92,7 +93,8 @@ class Processes:
             if pid not in self._pids:
                 return stock(pid, *args)
             if self._calls.is_in_step:
-                return self._calls.decide((pid, stock.__name__), lambda: stock(pid, *args), lambda: None)
+                with self._calls.at_length():
+                    return self._calls.decide((pid, stock.__name__), lambda: stock(pid, *args), lambda: None)
             return stock(pid, *args) if self._calls.is_lead else None
 
         return standing_for(stock, call)
@@ -102,7 +104,8 @@ class Processes:
             role, key = self._calls.here()
             if role is not Role.TOGETHER:
                 return stock(command)
-            return self._calls.meet((key, "system"), lambda _: stock(command), lambda: stock(command))
+            with self._calls.at_length():
+                return self._calls.meet((key, "system"), lambda _: stock(command), lambda: stock(command))
 
         return standing_for(stock, system)
 

@@ -144,7 +144,7 @@ class Signals:
             self._ordered = ordered = None
         if ordered is not None:
             # Somebody who presses Ctrl-C again has waited long enough.
-            is_overdue = monotonic() > self._deadline or self._queue or self._ranks.is_alone
+            is_overdue = monotonic() > self._deadline or self._queue or self._calls.is_at_length
             if ordered.after is not None and is_overdue:
                 self._order(ordered._replace(after=None))
         elif self._reports is None and self._queue:

@@ -39,7 +39,11 @@ class LeadsStream(io.RawIOBase):
         def read() -> bytes:
             return b"" if self._read is None else self._read(len(buffer))
 
-        data = self._calls.decide(self._key, read) if self._calls.is_in_step else self._alone(read)
+        if self._calls.is_in_step:
+            with self._calls.at_length():
+                data = self._calls.decide(self._key, read)
+        else:
+            data = self._alone(read)
         buffer[: len(data)] = data
         return len(data)
 
@@ -113,9 +117,9 @@ class Terminal:
                 streams[name] = _like(getattr(sys, name), writer)
         with ExitStack() as stack:
             stack.enter_context(patched(sys, **streams, **{f"__{name}__": each for name, each in streams.items()}))
-            stack.enter_context(patched(getpass, getpass=calls.agreed(getpass.getpass)))
+            stack.enter_context(patched(getpass, getpass=calls.agreed(getpass.getpass, is_long=True)))
             if terminals[0]:  # `input` then goes to the descriptor, past `sys.stdin`
-                stack.enter_context(patched(builtins, input=calls.agreed(builtins.input)))
+                stack.enter_context(patched(builtins, input=calls.agreed(builtins.input, is_long=True)))
             yield
 
 

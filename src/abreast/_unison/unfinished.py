@@ -34,7 +34,12 @@ class Unfinished:
             self._listed({"draft": folder}),
         ):
             draft = Path(folder, Path(target).name)  # writers take a format, or an archive's name, from the file's
-            result = write(str(draft))
+            try:
+                result = write(str(draft))
+            except Exception as error:
+                if (obstacle := _obstacle(draft)) is not None:
+                    error.add_note(f"abreast: {printable(str(target))} could not be written: {obstacle}.")
+                raise
             if draft.exists():
                 if path.exists():
                     shutil.copymode(path, draft)
@@ -87,6 +92,16 @@ def clear_up(folder: Path) -> None:
                 shutil.rmtree(entry["draft"])
             else:
                 _put_back(Path(entry["path"]), Path(entry["earlier"]))
+
+
+def _obstacle(draft: Path) -> str | None:
+    """On a full disk, torch speaks only of an unexpected position."""
+    try:
+        with draft.open("ab") as file:
+            file.write(bytes(1 << 20))
+    except OSError as error:
+        return error.strerror
+    return None
 
 
 def _is_replaceable(path: Path) -> bool:

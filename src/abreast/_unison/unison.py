@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from abreast._devices.ledger import Field
+from abreast._devices.ledger import ALWAYS, WHILE_BUSY, Field
 from abreast._devices.ranks import Ranks
 from abreast._frames import user_line
 from abreast._patching import patched
@@ -69,8 +69,8 @@ def _keeping_watch(calls: Calls, signals: Signals, loading: Loading) -> Iterator
         while not stop.wait(_TICK_SECONDS):
             ranks.decisions.pump()
             signals.tend()
-            has_own_work = ranks.is_alone or loading.is_awaiting_worker or (calls.is_lead and calls.was_asked_if_lead)
-            ranks.ledger.put(ranks.rank, Field.EXCUSED, has_own_work)
+            is_free = calls.is_at_length or loading.is_awaiting_worker or (calls.is_lead and calls.has_work_of_its_own)
+            ranks.ledger.put(ranks.rank, Field.EXCUSED, ALWAYS if is_free else WHILE_BUSY * ranks.is_alone)
             if not (ticks := (ticks + 1) % _TICKS_PER_SIGHTING):
                 line = user_line()
                 ranks.ledger.seen_at(ranks.rank, f"{line.file}:{line.number}")

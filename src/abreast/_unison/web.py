@@ -58,7 +58,9 @@ class Requests:
             own.append(send())
             return own[0].head, next(self._numbers)
 
-        if (outcome := self._calls.decide((key, "request"), really, lambda: None)) is None:
+        with self._calls.at_length():
+            outcome = self._calls.decide((key, "request"), really, lambda: None)
+        if outcome is None:
             return None
         read, close = own[0][1:] if own else (None, None)
         return outcome[0], io.BufferedReader(LeadsStream(self._calls, ("body", outcome[1]), read, close), _PIECE)
