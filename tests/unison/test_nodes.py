@@ -174,9 +174,8 @@ def test_side_effects_are_one_processs_on_two_nodes(folders, plain_effects, is_s
         assert [job.wait() for job in jobs] == [0, 0], errors(folders[0])
     ours = Witness(json.loads(printed), folders[0], hits)
     assert hits == plain_effects.hits
-    # Threads and workers write on their own node, and do not ask whether it has the lead's folder.
-    aside = () if is_shared else ("loaders", "logging_from_two_threads")
-    for name in effects.REPEATABLE.keys() - set(aside):
+    # A DataLoader's worker writes on its own node.
+    for name in effects.REPEATABLE.keys() - (set() if is_shared else {"loaders"}):
         assert_as_one_process(ours, plain_effects, name)
     assert (folders[1] / "appending/log.txt").exists() != is_shared
 

@@ -42,6 +42,7 @@ class Decisions:
         self.links = links
         self.is_busy = False  # whether the main thread is in here, where an exception would leave a mess
         self.interruption: BaseException | None = None  # raised on every rank by a signal, so not the lead's to pass on
+        self.lead_has_own_work = False  # whether the script has told the lead from the others
         self.while_waiting: Callable[[], None] = lambda: None
         self.on_other_message: Callable[[int, Any], None] = lambda rank, message: None
         self._rank = rank
@@ -160,6 +161,9 @@ class Decisions:
                         del self._outcomes[stretch][key]
                     return True
                 while self._roll_calls and self._roll_calls[0].stretch <= stretch:
+                    # Either this rank asks what the lead never did, or the lead does what this rank never will.
+                    if not offers and not self.lead_has_own_work and self._roll_calls[0].stretch == stretch:
+                        return True
                     call = self._roll_calls.popleft()
                     self.send(_Answer(call.number, offers if (call.stretch, call.key) == (stretch, key) else ()))
             return has_passed

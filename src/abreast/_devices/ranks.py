@@ -227,10 +227,13 @@ class Ranks(Devices):
                 self._leave_if_called_off()
                 with contextlib.suppress(RuntimeError):
                     work.wait(_GLANCE)
+            failure = None
             try:
                 work.wait()
             except RuntimeError as error:
-                self._give_up(f"a collective failed: {error}")
+                failure = f"a collective failed: {error}"
+            if failure is not None:  # out here, so that the script's end is not put down to gloo's error
+                self._give_up(failure)
             self._check(number)
 
         return wait

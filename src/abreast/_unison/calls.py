@@ -58,7 +58,6 @@ class Calls:
         self.is_lead = ranks.rank == 0
         self.is_collecting = False
         self.is_at_length = False  # whether the main thread waits for a person, a program or a server
-        self.has_work_of_its_own = False  # if so, the others may have to wait long for the lead, at any line
         self._decisions = ranks.decisions
         self._main = threading.get_ident()
         self._thread = _Thread()
@@ -103,6 +102,8 @@ class Calls:
             code = self._codes.get(frame.f_code) or self._learn(frame)
             if not is_settled and (code.is_users or code.role is not None):
                 role, is_settled = code.role, True
+                if role is Role.OWN:
+                    break
             if code.name is not None:
                 lines += (code.name, frame.f_lineno or 0)
             frame = frame.f_back

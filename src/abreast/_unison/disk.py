@@ -49,8 +49,30 @@ class Disk:
         if is_system or (not changes and name.startswith(_INSTALLED)):
             return Call(Role.OWN, 0)
         role, key = self.calls.here()
-        is_real = role is Role.IMPORTING or (role is Role.ASIDE and self.calls.is_lead)
+        is_real = role is Role.IMPORTING or (role is Role.ASIDE and self._writes_aside(name))
         return Call(Role.OWN if is_real else role, key)
+
+    def _writes_aside(self, path: str) -> bool:
+        """Other threads cannot ask who shares a folder, and go by the nearest one that is known."""
+        folder = os.path.abspath(path)
+        while not self.calls.is_lead and folder != "/" and folder not in self._writes_in:
+            folder = os.path.dirname(folder)
+        return self.calls.is_lead or self._writes_in.get(folder, False)
+
+    def _about(self, key: Hashable, path: Any, action: Callable[[], T], otherwise: Callable[[], T]) -> tuple[T, bool]:
+        """The lead's outcome, and whether that is about a file of this name. Nodes may keep theirs elsewhere."""
+        name = os.path.basename(os.path.normpath(path))
+
+        def outcome(function: Callable[[], T]) -> tuple[Any, Any, OSError | None]:
+            try:
+                return name, function(), None
+            except OSError as error:
+                return name, None, error
+
+        leads, result, error = self.calls.decide(key, lambda: outcome(action), lambda: outcome(otherwise))
+        if error is not None and leads == name:
+            raise error
+        return result, leads == name
 
     def named(self, path: Any) -> Any:
         """What the lead calls this file."""
@@ -66,7 +88,9 @@ class Disk:
         """The lead's answer to a question about a path."""
         path = self.named(path)
         if call.role is Role.TOGETHER:
-            return self.calls.decide((call.key, name, os.path.basename(path)), lambda: function(path))
+            answer, is_same = self._about((call.key, name), path, lambda: function(path), lambda: function(path))
+            if is_same:
+                return answer
         self._await_leads_thread(path)
         return self.calls.act(function, path)
 
@@ -139,19 +163,19 @@ class Disk:
         if call.role is not Role.TOGETHER:
             self._await_leads_thread(path)
             return None
-        key = call.key, "read", os.path.basename(path)
+        key = call.key, "read"
 
         def examine() -> tuple[bool, object]:
             try_it()
             return self._is_being_written(path), _summary(path) if self.has_nodes else None
 
-        is_growing, summary = self.calls.decide(key, examine, lambda: (False, None))
+        found, is_same = self._about(key, path, examine, lambda: (False, None))
+        is_growing, summary = found or (False, None)
         if not is_growing and summary is None:
             return None
-        differs = not self.calls.is_lead and self.has_nodes and self.calls.act(_summary, path) != summary
-        copy = (
-            self.calls.act(snapshot, path, self.folder) if is_growing and not (differs or self.calls.is_lead) else None
-        )
+        needs_leads = is_same and not self.calls.is_lead
+        differs = needs_leads and self.has_nodes and self.calls.act(_summary, path) != summary
+        copy = self.calls.act(snapshot, path, self.folder) if is_growing and needs_leads and not differs else None
         if self.calls.meet((key, "compared"), any, lambda: False, differs):
             fetched = self._fetched(key, path, differs)
             return fetched if differs else copy

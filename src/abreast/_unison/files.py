@@ -239,10 +239,16 @@ class Files:
         of_os |= {"open": standing_for(os.open, self.open_descriptor), "chdir": self._entering(os.chdir)}
         of_os["fstat"] = self._calls.agreed(fstat)  # locks check that their descriptor is the file at their path
         of_shutil = {name: self._changing(getattr(shutil, name), *place) for name, place in _OF_SHUTIL.items()}
-        stock_unlink = os.unlink
+        stock_unlink, stock_realpath = os.unlink, os.path.realpath
+
+        def own_realpath(*args: Any, **kwargs: Any) -> Any:
+            """The way to a file differs from node to node."""
+            return self._calls.act(stock_realpath, *args, **kwargs)
+
         with contextlib.ExitStack() as stack:
             stack.enter_context(patched(os, **of_os, **listing_functions(self._disk)))
             stack.enter_context(patched(shutil, **of_shutil))
+            stack.enter_context(patched(os.path, realpath=standing_for(os.path.realpath, own_realpath)))
             stack.enter_context(patched_everywhere(self._open, standing_for(self._open, self.open)))
             stack.enter_context(_in_defaults(tempfile._TemporaryFileCloser, stock_unlink, os.unlink))  # type: ignore[attr-defined]
             if not self._calls.is_lead:

@@ -31,7 +31,7 @@ def is_lead() -> bool:
     """
     if Calls.current is None:
         return True
-    Calls.current.has_work_of_its_own = True
+    Calls.current.ranks.decisions.lead_has_own_work = True
     return Calls.current.is_lead
 
 

@@ -34,7 +34,7 @@ def _wandb(calls: Calls, wandb: Any) -> _Patches:
             return stock(*args, **kwargs)
         if not calls.is_lead and "disabled" not in (kwargs.get("mode"), os.environ.get("WANDB_MODE")):
             kwargs |= {"mode": "offline", "dir": str(calls.ranks.folder), "resume": None}
-        calls.has_work_of_its_own = True  # the lead's run waits for a server, whenever it likes
+        calls.ranks.decisions.lead_has_own_work = True  # the lead's run waits for a server, whenever it likes
         run = stock(*args, **kwargs)
         if calls.is_in_step:  # a server names the run, and a sweep's sets its configuration
             name, config = calls.decide((calls.stack()[1], "wandb"), lambda: (run.name, run.config.as_dict()))

@@ -69,7 +69,8 @@ def _keeping_watch(calls: Calls, signals: Signals, loading: Loading) -> Iterator
         while not stop.wait(_TICK_SECONDS):
             ranks.decisions.pump()
             signals.tend()
-            is_free = calls.is_at_length or loading.is_awaiting_worker or (calls.is_lead and calls.has_work_of_its_own)
+            is_apart = calls.is_lead and ranks.decisions.lead_has_own_work
+            is_free = calls.is_at_length or loading.is_awaiting_worker or is_apart
             ranks.ledger.put(ranks.rank, Field.EXCUSED, ALWAYS if is_free else WHILE_BUSY * ranks.is_alone)
             if not (ticks := (ticks + 1) % _TICKS_PER_SIGHTING):
                 line = user_line()
