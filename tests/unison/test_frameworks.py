@@ -171,6 +171,6 @@ def test_two_hydra_jobs_with_spawned_workers_run_side_by_side_from_an_awkward_pa
         )
     assert "100% of the work was split" in errors(folders[1])
     (first,), (second,) = (list(folder.glob("outputs/*/*")) for folder in folders)
-    assert (second / "entraîner 1.log").read_text().count("größe") == 1
+    assert [log.read_text().count("größe") for log in second.glob("*.log")] == [1]
     totals = [json.loads((each / "total.json").read_text()) for each in (first, second)]
     assert totals[1] == pytest.approx(totals[0], abs=1e-4)

@@ -52,6 +52,7 @@ class SplitTensor(Tensor):
     split_storage: Storage
     split_parts: list[Tensor] | None  # this view of each part, once an operator has needed it
 
+    __module__ = "torch"  # libraries that would rather not import torch know a tensor by its class's module
     __torch_function__ = _torch.no_torch_function
     # `__torch_dispatch__` is set by the dispatch module, which needs this class.
 
