@@ -57,14 +57,14 @@ def main(contender: str, workload: str, device: str, ranks: int, address: str) -
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 
     def timed(steps: int) -> float:
-        start = time.perf_counter()
+        start = time.clock_gettime(time.CLOCK_MONOTONIC)  # under abreast, `perf_counter` is the lead's on every rank
         for _ in range(steps):
             optimizer.zero_grad()
             loss = model(*batch)
             loss.backward()
             optimizer.step()
             loss.item()
-        return (time.perf_counter() - start) / steps
+        return (time.clock_gettime(time.CLOCK_MONOTONIC) - start) / steps
 
     with Client(address) as driver, one_part() if contender == "one part" else contextlib.nullcontext():
         while steps := driver.recv():
