@@ -5,6 +5,7 @@ import pty
 import signal
 import subprocess
 import sys
+import time
 
 import faults
 import pytest
@@ -71,6 +72,7 @@ def test_a_lead_that_is_long_at_work_of_its_own_has_not_stalled(tmp_path):
     source = """
         import time, torch, abreast
         layer = torch.nn.Linear(4, 3)
+        print("ready", "." * 200_000, sep="\\n")
         abreast.lead_only(time.sleep)(6)
         layer(torch.randn(6, 4)).sum().item()
         if abreast.is_lead():
@@ -78,7 +80,9 @@ def test_a_lead_that_is_long_at_work_of_its_own_has_not_stalled(tmp_path):
         print(layer(torch.randn(6, 4)).sum().item() != 0)
     """
     with running(tmp_path, "run", write_script(tmp_path, source), ABREAST_STALL_SECONDS="2") as job:
-        assert (job.stdout.read(), job.wait()) == ("True\n", 0), errors(tmp_path)
+        assert job.stdout.readline() == "ready\n"
+        time.sleep(6)  # as a pager would
+        assert (job.stdout.read().lstrip("."), job.wait()) == ("\nTrue\n", 0), errors(tmp_path)
 
 
 @pytest.mark.slow

@@ -42,7 +42,7 @@ class Decisions:
         self.links = links
         self.is_busy = False  # whether the main thread is in here, where an exception would leave a mess
         self.interruption: BaseException | None = None  # raised on every rank by a signal, so not the lead's to pass on
-        self.lead_has_own_work = False  # whether the script has told the lead from the others
+        self.lead_has_own_work = False  # whether it may do, at any line, what the others do not
         self.while_waiting: Callable[[], None] = lambda: None
         self.on_other_message: Callable[[int, Any], None] = lambda rank, message: None
         self._rank = rank

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import select
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -88,3 +89,10 @@ def memory_warning(pids: Iterable[int], available: float) -> str | None:
         f"the {available / 2**30:.1f} GiB that this machine has for them. If that grows, the system will kill a rank. "
         'Map the data from a file, as numpy.load(path, mmap_mode="r") does, or use fewer ranks.'
     )
+
+
+def is_output_blocked() -> bool:
+    """A pager or a paused terminal holds up the lead, whose output goes where this process's does."""
+    with contextlib.suppress(OSError):
+        return len(select.select([], [1, 2], [], 0)[1]) < 2
+    return False

@@ -13,7 +13,7 @@ from typing import Any
 from abreast._devices.fingerprints import CAUSES
 from abreast._devices.ledger import ALWAYS, RUNNING, Field, Ledger, Note
 from abreast._frames import Line, printable
-from abreast._script.health import Effort, available_memory, is_stopped, memory_warning
+from abreast._script.health import Effort, available_memory, is_output_blocked, is_stopped, memory_warning
 from abreast._script.job import log_path
 from abreast._script.relay import Relay, Verdict
 
@@ -206,7 +206,7 @@ class Supervisor:
     def _stalled(self, rank: int, pid: int, seconds: float, *, has_ended: bool) -> Verdict | None:
         ledger, lag = self._ledger, self._lags[rank]
         is_awaited = self._is_behind(rank) or any(ledger.get(each, Field.WAITING) for each in range(ledger.ranks))
-        excuse = ledger.get(rank, Field.EXCUSED)
+        excuse = ALWAYS if rank == 0 and is_output_blocked() else ledger.get(rank, Field.EXCUSED)
         is_free = not (has_ended or ledger.get(rank, Field.WAITING) or excuse == ALWAYS)
         # A rank that is further on than another is itself waiting.
         is_last = ledger.latest(rank) == min(map(ledger.latest, range(ledger.ranks)))

@@ -40,8 +40,12 @@ class Handle(io.FileIO):
             super().close()
         finally:
             if after_close is not None:
-                after_close(size, not self._has_failed and (error is None or error is self._handled))
+                after_close(size, not self._has_failed and (error is self._handled or not _is_failure(error)))
             self._handled = None
+
+
+def _is_failure(error: BaseException | None) -> bool:
+    return bool(error.code) if isinstance(error, SystemExit) else not isinstance(error, GeneratorExit | None)
 
 
 class Sink(Handle):

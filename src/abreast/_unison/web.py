@@ -48,8 +48,11 @@ class Requests:
     def _once(self, method: str, send: Callable[[], _Exchange]) -> tuple[_Head, Any] | None:
         """The response's head and body, or None if this rank is to send the request as it would anyway."""
         role, key = self._calls.here()
-        if role is Role.ASIDE and not self._calls.is_lead and method.upper() not in ("GET", "HEAD"):
-            return _ACCEPTED, io.BytesIO(b"{}")  # trackers report from threads, which cannot ask the lead
+        if role is Role.ASIDE and method.upper() not in ("GET", "HEAD"):
+            # Trackers report from threads, which cannot ask the lead. Its script may wait long for them.
+            self._calls.ranks.decisions.lead_has_own_work = True
+            if not self._calls.is_lead:
+                return _ACCEPTED, io.BytesIO(b"{}")
         if role is not Role.TOGETHER:
             return None
         own: list[_Exchange] = []
