@@ -84,10 +84,9 @@ class Decisions:
                 self.while_waiting()
                 if condition():
                     return
-                self._ledger.put(self._rank, Field.WAITING, True)
+                self._ledger.bump(self._rank, Field.WAITING)
                 await_traffic(self.links.values(), _POLL_SECONDS)
         finally:
-            self._ledger.put(self._rank, Field.WAITING, False)
             self.is_busy = was_busy
 
     def send(self, message: object) -> None:

@@ -24,7 +24,7 @@ class Field(IntEnum):
 
     LATEST = 0  # how many notes it has made; they are numbered from 1
     TOLD = 1  # how many of the lead's decisions it has sent, or has had when it last took one
-    WAITING = 2  # whether it waits for another rank outside a collective
+    WAITING = 2  # grows for as long as it waits for another rank
     EXCUSED = 3  # whether the others must wait for work of its own: 0, WHILE_BUSY or ALWAYS
     INTERRUPTED = 4  # how often a signal, or the job's end, has reached its script
 
@@ -70,6 +70,9 @@ class Ledger:
     def put(self, rank: int, field: Field, number: int) -> None:
         at = rank * _PAGE + field * _NUMBER.size
         self._memory[at : at + _NUMBER.size] = _NUMBER.pack(number)  # `pack_into` would show zeros first
+
+    def bump(self, rank: int, field: Field) -> None:
+        self.put(rank, field, self.get(rank, field) + 1)
 
     def latest(self, rank: int) -> int:
         return self.get(rank, Field.LATEST)

@@ -65,7 +65,7 @@ class Ranks(Devices):
         self.fingerprints = Fingerprints(self.exchange)
         self._process = os.getpid()
         self._call_offs = 0
-        self._mailbox = None if network.has_nodes else Mailbox(folder / "mail", rank, count, self._leave_if_called_off)
+        self._mailbox = None if network.has_nodes else Mailbox(folder / "mail", rank, count, self._keep_waiting)
         store = network.store(folder)
         links = star(dist.PrefixStore("ranks", store), rank, range(count), network.address, network.secret)
         self.decisions = Decisions(rank, links, self.ledger)
@@ -158,6 +158,7 @@ class Ranks(Devices):
             ended = self.ledger.endings()
             if all(rank in ended or self.ledger.latest(rank) >= number for rank in range(self.count)):
                 break
+            self.ledger.bump(self.rank, Field.WAITING)
             sleep(0.005)
         agreed = len(self.ledger.read(number)) == self.count and self.ledger.agrees(number)
         if agreed and self._on_card is not self._on_cpu:
@@ -170,12 +171,16 @@ class Ranks(Devices):
         self._call_offs += 1
         if self.rank or self._call_offs > _MOST_CALL_OFFS:  # a bare `except` in a loop would go on for ever
             os._exit(1)
-        self.ledger.put(self.rank, Field.INTERRUPTED, self.ledger.get(self.rank, Field.INTERRUPTED) + 1)
+        self.ledger.bump(self.rank, Field.INTERRUPTED)
         raise CalledOff(1)
 
     def _leave_if_called_off(self) -> None:
         if self.ledger.is_called_off:
             self.leave()
+
+    def _keep_waiting(self) -> None:
+        self._leave_if_called_off()
+        self.ledger.bump(self.rank, Field.WAITING)
 
     def _note(self, collective: str) -> int:
         line = user_line()
@@ -224,7 +229,7 @@ class Ranks(Devices):
             self.is_in_collective = True
             # gloo would wait for ever on a link that is cut. NCCL's `wait` only orders streams.
             while group is self._on_cpu and not work.is_completed():
-                self._leave_if_called_off()
+                self._keep_waiting()
                 with contextlib.suppress(RuntimeError):
                     work.wait(_GLANCE)
             failure = None

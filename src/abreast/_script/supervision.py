@@ -19,6 +19,7 @@ from abreast._script.relay import Relay, Verdict
 
 _POLL_SECONDS = 0.025
 _SECONDS_PER_EXAMINATION = 0.5
+_SECONDS_STILL_WAITING = 1.5  # after a rank last said so
 _SECONDS_TO_CATCH_UP = 10  # for the lead to reach an error that another rank has had
 _SECONDS_TO_NOTICE = 5  # for the lead to notice that the job is called off
 _BUSY_FACTOR = 20  # a rank that is at work may keep the others waiting this much longer than an idle one
@@ -60,6 +61,8 @@ class Supervisor:
         self._lags: dict[int, _Lag] = defaultdict(_Lag)
         self._now = self._examined = 0.0  # on a clock that stands still while this process is suspended
         self._ticked = time.monotonic()
+        self._waits: dict[int, tuple[int, float]] = {}  # each rank's count, and when that last grew
+        self._waiting: set[int] = set()
         self._first_seen: dict[object, float] = {}
         self._signals: list[tuple[int, float, int]] = []
 
@@ -190,6 +193,10 @@ class Supervisor:
         if self._memory is not None and (warning := memory_warning(alive.values(), self._memory)) is not None:
             self._memory = None
             _say(warning)
+        for rank in range(self._ledger.ranks):
+            if (count := self._ledger.get(rank, Field.WAITING)) != self._waits.get(rank, (0, 0))[0]:
+                self._waits[rank] = count, self._now
+        self._waiting = {rank for rank, (_, when) in self._waits.items() if self._now < when + _SECONDS_STILL_WAITING}
         for rank, pid in alive.items():
             self._trim_log(rank)
             if (verdict := self._stalled(rank, pid, seconds, has_ended=rank in ended)) is not None:
@@ -205,9 +212,9 @@ class Supervisor:
 
     def _stalled(self, rank: int, pid: int, seconds: float, *, has_ended: bool) -> Verdict | None:
         ledger, lag = self._ledger, self._lags[rank]
-        is_awaited = self._is_behind(rank) or any(ledger.get(each, Field.WAITING) for each in range(ledger.ranks))
+        is_awaited = self._is_behind(rank) or bool(self._waiting)
         excuse = ALWAYS if rank == 0 and is_output_blocked() else ledger.get(rank, Field.EXCUSED)
-        is_free = not (has_ended or ledger.get(rank, Field.WAITING) or excuse == ALWAYS)
+        is_free = not (has_ended or rank in self._waiting or excuse == ALWAYS)
         # A rank that is further on than another is itself waiting.
         is_last = ledger.latest(rank) == min(map(ledger.latest, range(ledger.ranks)))
         progress = ledger.latest(rank), ledger.get(rank, Field.TOLD)

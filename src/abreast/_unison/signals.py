@@ -103,15 +103,15 @@ class Signals:
         self._caught.append(number)
 
     def _nudged(self, number: int, frame: FrameType | None) -> None:
-        if self._decisions.is_busy or self._calls.is_collecting or not self._ranks.is_own_process:
+        if self._calls.is_collecting or not self._ranks.is_own_process:
             return
-        if self._ranks.ledger.is_called_off or not (_torch.backward_id() >= 0 or self._ranks.is_in_collective):
+        is_engaged = self._decisions.is_busy or self._ranks.is_in_collective or _torch.backward_id() >= 0
+        if self._ranks.ledger.is_called_off or not is_engaged:
             self._while_waiting()
 
     def _deliver(self, due: _Deliver) -> None:
         self._due, self._delivered = None, due.serial
-        ledger, rank = self._ranks.ledger, self._ranks.rank
-        ledger.put(rank, Field.INTERRUPTED, ledger.get(rank, Field.INTERRUPTED) + 1)
+        self._ranks.ledger.bump(self._ranks.rank, Field.INTERRUPTED)
         handler = self._handlers[due.number]
         try:
             if callable(handler):

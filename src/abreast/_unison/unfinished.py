@@ -7,10 +7,10 @@ import contextlib
 import itertools
 import json
 import os
+import secrets
 import shutil
 import stat
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,22 +29,24 @@ class Unfinished:
         path = Path(os.path.realpath(target))
         if not _is_replaceable(path):
             return write(target)
-        with (
-            tempfile.TemporaryDirectory(prefix=".abreast-", dir=path.parent) as folder,
-            self._listed({"draft": folder}),
-        ):
-            draft = Path(folder, Path(target).name)  # writers take a format, or an archive's name, from the file's
-            try:
-                result = write(str(draft))
-            except Exception as error:
-                if (obstacle := _obstacle(draft)) is not None:
-                    error.add_note(f"abreast: {printable(str(target))} could not be written: {obstacle}.")
-                raise
+        folder = path.with_name(f".abreast-{secrets.token_hex(6)}")
+        draft = folder / Path(target).name  # writers take a format, or an archive's name, from the file's
+        listing = self._list({"draft": str(folder)})
+        try:
+            folder.mkdir()
+            result = write(str(draft))
             if draft.exists():
                 if path.exists():
                     shutil.copymode(path, draft)
                 draft.replace(path)
             return result
+        except Exception as error:
+            if folder.is_dir() and (obstacle := _obstacle(draft)) is not None:
+                error.add_note(f"abreast: {printable(str(target))} could not be written: {obstacle}.")
+            raise
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+            listing.unlink(missing_ok=True)
 
     def set_aside(self, target: Any) -> Callable[[bool], None] | None:
         """For a file that the script will write bit by bit, and may read meanwhile.
@@ -54,33 +56,29 @@ class Unfinished:
         path = Path(os.path.realpath(target))
         if not (path.is_file() and _is_replaceable(path)) or (status := path.stat()).st_nlink > 1 or not status.st_size:
             return None
-        listing = contextlib.ExitStack()
         earlier = path.with_name(f".abreast-earlier-{path.name}")
-        listing.enter_context(self._listed({"path": str(path), "earlier": str(earlier)}))
+        listing = self._list({"path": str(path), "earlier": str(earlier)})
         try:
             path.replace(earlier)
         except OSError:  # its name is too long, or it is a mount of its own
-            listing.close()
+            listing.unlink(missing_ok=True)
             return None
         with contextlib.suppress(OSError):  # opening it will raise that again
             path.touch()
             path.chmod(stat.S_IMODE(status.st_mode))
 
         def settle(is_complete: bool) -> None:
-            with listing:
-                earlier.unlink(missing_ok=True) if is_complete else _put_back(path, earlier)
+            earlier.unlink(missing_ok=True) if is_complete else _put_back(path, earlier)
+            listing.unlink(missing_ok=True)
 
         return settle
 
-    @contextlib.contextmanager
-    def _listed(self, entry: dict[str, str]) -> Iterator[None]:
+    def _list(self, entry: dict[str, str]) -> Path:
+        """Before anything is touched, and until all is done: an exception can come between any two lines."""
         listing = self._folder / f"unfinished-{os.getpid()}-{next(self._numbers)}"
         with contextlib.suppress(OSError):
             listing.write_text(json.dumps(entry))
-        try:
-            yield
-        finally:
-            listing.unlink(missing_ok=True)
+        return listing
 
 
 def clear_up(folder: Path) -> None:
