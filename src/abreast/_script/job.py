@@ -6,16 +6,18 @@ import pickle
 import signal
 import sys
 import zlib
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from abreast._errors import UsageError
 from abreast._frames import printable
 
 if TYPE_CHECKING:
     from abreast._devices.network import Network
+    from abreast._devices.ranks import Ranks
 
 PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -42,6 +44,15 @@ class Program:
             raise UsageError(f"there is no file '{shown}': give the script's path as you would give it to python.")
 
 
+class Harness(Protocol):
+    """Runs a rank's program for a command that studies it."""
+
+    def surroundings(self) -> AbstractContextManager[object]:
+        """Patches that lie beneath the rank's own, which take them for the real system."""
+
+    def execute(self, program: Program, ranks: "Ranks") -> None: ...
+
+
 @dataclass(frozen=True)
 class Job:
     program: Program
@@ -49,6 +60,7 @@ class Job:
     cards: tuple[str, ...] = ()  # the CUDA_VISIBLE_DEVICES of each rank of this node, or none for ranks on the CPU
     same_dropout: bool = False
     simulate: bool = False  # each rank has one virtual card, and no real one
+    harness: Harness | None = None
 
     @property
     def ranks(self) -> int:

@@ -42,6 +42,8 @@ def main() -> None:
     ranks = Ranks(folder, rank, job.network, nccl=job.uses_nccl, description=job.description)
     status = 1
     patches = contextlib.ExitStack()
+    if job.harness is not None:
+        patches.enter_context(job.harness.surroundings())
     patches.enter_context(_as_one_process(job, ranks, terminal))
 
     @atexit.register  # before the script's own exit handlers, so that it runs after them
@@ -57,7 +59,10 @@ def main() -> None:
         patches.close()
 
     try:
-        execute(job.program)
+        if job.harness is None:
+            execute(job.program)
+        else:
+            job.harness.execute(job.program, ranks)
         if ranks.is_own_process:
             ranks.fingerprints.compare()
         status = 0
