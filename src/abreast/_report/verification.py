@@ -20,6 +20,7 @@ from abreast._verify.verification import Failure, Result, Verdict
 _WIDTH = 110
 _MOST_ROWS = 20
 _MOST_EXCESSES = 4
+_MORE_THAN_CHANCE = 1.1
 _WORDS = {Verdict.SAME: "same", Verdict.DIFFERENT: "DIFFERENT", Verdict.UNKNOWN: "unknown"}
 
 
@@ -105,6 +106,8 @@ def _time(result: Result, job: Job) -> list[str]:
         f"Speed-up: {speed.gain:.2f}×. A step takes {speed.one * 1e3:,.1f} ms on one device and "
         f"{speed.many * 1e3:,.1f} ms on {job.description} (mean of {speed.steps})."
     ]
+    if speed.gain > _MORE_THAN_CHANCE * job.ranks:
+        lines.append("That is more than the devices can give. Was the machine busy? More --steps give steadier times.")
     if not job.cards:
         lines.append("Ranks on the CPU share the cores that one process has to itself, so this says little about GPUs.")
     elif not job.uses_nccl:

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 from abreast._patching import patched
 from abreast._sandbox.landlock import version
@@ -14,6 +15,8 @@ from abreast._sandbox.overlay import Overlay
 from abreast._unison.calls import Calls
 from abreast._unison.files import _in_defaults
 
+_OPTIONS_OF_OPEN = ("buffering", "encoding", "errors", "newline", "closefd", "opener")
+
 
 class _RanksOverlay(Overlay):
     """Its own looks at the disk differ from rank to rank, so they must not be put to the lead."""
@@ -21,6 +24,10 @@ class _RanksOverlay(Overlay):
     def __init__(self, scratch: str) -> None:
         super().__init__(scratch)
         self._outside = threading.local()
+
+    def _open(self, stock: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        """The overlay looks for an opener among the keywords, and a rank passes it by position."""
+        return super()._open(stock, file, mode, **dict(zip(_OPTIONS_OF_OPEN, args, strict=False)), **kwargs)
 
     @contextmanager
     def _switched(self, *, is_on: bool) -> Iterator[None]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
-from abreast._torch.modes import TorchDispatchMode
+from abreast._torch.modes import OperatorMode
 from abreast._verify.record import Precision
 
 _PRODUCTS = r"^((add|b|badd|addb)?m[mv]|dot|linear|matmul|einsum)$"
@@ -36,10 +36,8 @@ def _precision(result: Tensor, family: str | None) -> Precision:
     return Precision(torch.finfo(result.dtype).eps, str(result.dtype).removeprefix("torch."))
 
 
-class Nudge(TorchDispatchMode):
+class Nudge(OperatorMode):
     """`places` is how far, in units of the last place. Its negative moves every element the other way."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, places: int) -> None:
         super().__init__()

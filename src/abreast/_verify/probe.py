@@ -17,6 +17,7 @@ from abreast._devices.ranks import Ranks
 from abreast._patching import patched
 from abreast._script.execution import execute
 from abreast._script.job import Program
+from abreast._torch.modes import finish_importing
 from abreast._unison.calls import Calls, standing_for
 from abreast._verify.confinement import files_untouched
 from abreast._verify.nudge import Nudge
@@ -40,6 +41,7 @@ class Probe:
     @contextmanager
     def surroundings(self) -> Iterator[None]:
         (self.scratch / f"group.{os.getpid()}").touch()
+        finish_importing()
         with files_untouched(self.scratch), servers_untouched(self.scratch), _repeatable_workers():
             yield
 
@@ -74,7 +76,9 @@ def _repeatable_workers() -> Iterator[None]:
 
     def urandom(size: int, /) -> bytes:
         worker = get_worker_info()
-        return stock(size) if worker is None else hashlib.shake_256(f"{worker.seed} {next(draws)}".encode()).digest(size)
+        return (
+            stock(size) if worker is None else hashlib.shake_256(f"{worker.seed} {next(draws)}".encode()).digest(size)
+        )
 
     replacement = standing_for(stock, urandom)
     with patched(os, urandom=replacement), patched(random, _urandom=replacement):
