@@ -1,12 +1,16 @@
 """The command, on real ranks."""
 
 import http.server
+import importlib.util
 import re
+import signal
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
+from jobs import running, survivors
 from support import ON_CPU, run_command, write_script
 
 from abreast._cli import main
@@ -31,7 +35,7 @@ GAN = """
     critic = nn.Sequential(
         nn.Conv2d(1, 8, 3, 2), nn.BatchNorm2d(8), nn.LeakyReLU(0.2), nn.Dropout(0.2), nn.Flatten(), nn.Linear(392, 1)
     )
-    optimizers = [torch.optim.Adam(each.parameters(), 2e-3) for each in (critic, generator)]
+    optimizers = [torch.optim.Adam(each.parameters(), 2e-4) for each in (critic, generator)]
 
     shutil.rmtree("old")
     os.makedirs("out/deep")
@@ -76,6 +80,18 @@ WRONG_RULE = """
         centre(model(torch.randn(64, 8))).square().mean().backward()
 """
 
+TRACKED = """
+    import sys, tempfile, time, mlflow, wandb
+
+    mlflow.set_tracking_uri(sys.argv[1])
+    mlflow.set_experiment("mine")
+    with mlflow.start_run():
+        mlflow.log_metric("loss", 1)
+    wandb.init(mode="online").log({"loss": 1})
+    open(f"{tempfile.gettempdir()}/logged", "w").close()
+    time.sleep(600)
+"""
+
 
 @pytest.fixture
 def server():
@@ -114,6 +130,8 @@ def test_an_unseeded_float32_gan_is_the_same_and_changes_nothing(tmp_path, serve
     assert done.returncode == 0, done.stderr
     assert "10 steps in float32: 2 ranks on the CPU" in done.stdout
     assert "Verdict: same. The difference is within rounding, with 100% of the work split." in done.stdout
+    losses_noise = re.findall(r"^\d+ +\S+ +\S+ +(\S+)", done.stdout.split("\n\n")[1], re.M)
+    assert len(losses_noise) == 10 and max(map(float, losses_noise)) < 2e-4  # so the workers drew the same numbers
     assert "Speed-up: " in done.stdout and "The times are from a run" in " ".join(done.stdout.split())
     assert sum(map(int, re.findall(r"^ +(\d+)%  ", done.stdout, re.M))) == pytest.approx(100, abs=3)
     assert "chatter" not in done.stdout + done.stderr
@@ -136,6 +154,23 @@ def test_a_script_that_fails_on_one_device_cannot_be_verified_and_its_error_stay
     done = verify(tmp_path, write_script(tmp_path, "raise KeyError from OSError('no \\x1b[2J data')"))
     assert done.returncode == 2
     assert "OSError: no \\x1b[2J data" in done.stdout and "ended with status 1 on one device" in done.stdout
+
+
+@pytest.mark.slow
+def test_trackers_get_no_run_and_an_interrupt_leaves_nothing_behind(tmp_path, server):
+    if not all(map(importlib.util.find_spec, ("mlflow", "wandb"))):
+        pytest.skip("needs mlflow and wandb")
+    (tmp_path / "tmp").mkdir()
+    script = write_script(tmp_path, TRACKED)
+    with running(tmp_path, "verify", script, server[0], TMPDIR=str(tmp_path / "tmp"), WANDB_BASE_URL=server[0]) as job:
+        while not list(tmp_path.glob("tmp/*/tmp/logged")):
+            assert job.poll() is None, job.stdout.read()
+            time.sleep(0.1)
+        job.send_signal(signal.SIGINT)
+        assert job.wait(60) == 130
+        assert not survivors(tmp_path)
+    assert not server[1]
+    assert {path.name for path in contents(tmp_path)} == {"tmp", "train.py", "stderr"}
 
 
 @pytest.mark.slow

@@ -165,7 +165,11 @@ def _reason(result: Result, job: Job) -> str:
         )
     if not result.many.split_share:
         return "But nothing was split, so this shows only that the script runs."
-    return f"The difference is within rounding, with {_percent(result.many.split_share)} of the work split."
+    first, *later = map(result.comparison.allowance, result.comparison.steps)
+    return (
+        f"The difference is within rounding, with {_percent(result.many.split_share)} of the work split. Rounding was "
+        f"allowed {_figure(first)} at the first step{f', and up to {_figure(max(later))} later' if later else ''}."
+    )
 
 
 def _table(rows: list[list[str]]) -> str:

@@ -46,18 +46,18 @@ class Comparison:
 
     @property
     def blind_steps(self) -> list[int]:
-        return [step for step in self.steps if self._is_blind(step)]
+        return [step for step in self.steps if self.allowance(step) >= _BLIND]
 
-    def _is_blind(self, step: int) -> bool:
-        row = self.rows.get((step, Kind.GRADIENT)) or self._at(step)[0]
-        return row.limit >= _BLIND
+    def allowance(self, step: int) -> float:
+        """The relative difference that would still have passed for rounding."""
+        return (self.rows.get((step, Kind.GRADIENT)) or self._at(step)[0]).limit
 
     @property
     def is_repeatable(self) -> bool:
         """Before any update, moving the last bit leaves half the digits of the loss or of the gradients."""
         first = self.steps[0]
         keeps_digits = min(row.noise for row in self._at(first)) < math.sqrt(self.precision.last_bit)
-        return keeps_digits and not self._is_blind(first)
+        return keeps_digits and self.allowance(first) < _BLIND
 
 
 class _Gap(NamedTuple):

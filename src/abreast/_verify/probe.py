@@ -5,6 +5,7 @@ import itertools
 import os
 import pickle
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -75,10 +76,10 @@ def _repeatable_workers() -> Iterator[None]:
     stock, draws = os.urandom, itertools.count()
 
     def urandom(size: int, /) -> bytes:
-        worker = get_worker_info()
-        return (
-            stock(size) if worker is None else hashlib.shake_256(f"{worker.seed} {next(draws)}".encode()).digest(size)
-        )
+        # A worker's other threads draw whenever a batch is handed over, to authenticate the receiver.
+        if (worker := get_worker_info()) is None or threading.current_thread() is not threading.main_thread():
+            return stock(size)
+        return hashlib.shake_256(f"{worker.seed} {next(draws)}".encode()).digest(size)
 
     replacement = standing_for(stock, urandom)
     with patched(os, urandom=replacement), patched(random, _urandom=replacement):

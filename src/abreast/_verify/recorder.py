@@ -21,8 +21,10 @@ from abreast._devices.ranks import Ranks
 from abreast._explain import explain
 from abreast._frames import user_line
 from abreast._patching import patched
+from abreast._split.plans import planner
+from abreast._split.plans.dropout import dropout_plan
 from abreast._split.session import Session
-from abreast._split.tally import Reason, Tally
+from abreast._split.tally import Tally
 from abreast._verify.nudge import Nudge
 from abreast._verify.record import Kind, Place, Reading, Record
 from abreast._verify.sketch import WHY, sketch_of
@@ -72,7 +74,6 @@ class Recorder:
         self._file_losses(min(self._step + 1, self.steps))
         if Session.current is not None:
             tally = Session.current.tally
-            record.has_dropout = any(why.reason is Reason.SAME_DROPOUT for _, why in tally.gathers)
             for place in [place for place in tally.gathers if place[1] == WHY]:
                 del tally.gathers[place], tally.gathered_bytes[place]
         explanation = explain()
@@ -173,6 +174,13 @@ class Recorder:
             self._stop()
         return output
 
+    def _dropout_plan(self, signature: Any, draws: Any, split: Any, exact: Any) -> Any:
+        def noticed(*arguments: Any) -> Any:
+            self._record.has_dropout |= signature.session.in_dropout
+            return exact(*arguments)
+
+        return dropout_plan(signature, draws, split, noticed)
+
     def _outermost(self, stock: Any, watch: Callable[..., Any]) -> Any:
         @functools.wraps(stock)
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -205,6 +213,7 @@ class Recorder:
             patched(Recorder, current=self),
             self._stopwatch.installed(),
             patched(Optimizer, __init__=init),
+            patched(planner, dropout_plan=self._dropout_plan),
             patched(torch, compile=compile_),
             patched(nn.Module, __call__=self._outermost(nn.Module.__call__, self._call)),
             patched(torch.autograd, backward=self._outermost(torch.autograd.backward, self._backward)),
