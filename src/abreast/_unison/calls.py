@@ -37,6 +37,7 @@ class Call(NamedTuple):
 
 
 class _Code(NamedTuple):
+    code: CodeType  # kept, so that no other takes its id
     name: int | None  # None for ours, which differs between the lead and the others
     is_users: bool
     role: Role | None  # of the calls that it makes, if that is settled
@@ -61,7 +62,7 @@ class Calls:
         self._decisions = ranks.decisions
         self._main = threading.get_ident()
         self._thread = _Thread()
-        self._codes: dict[CodeType, _Code] = {}
+        self._codes: dict[int, _Code] = {}  # by identity, since hashing code reads all of its constants
         self._floor: FrameType | None = None
 
     @contextmanager
@@ -99,7 +100,7 @@ class Calls:
         role, is_settled = None, False
         lines: list[int] = []
         while frame is not None and frame is not self._floor:
-            code = self._codes.get(frame.f_code) or self._learn(frame)
+            code = self._codes.get(id(frame.f_code)) or self._learn(frame)
             if not is_settled and (code.is_users or code.role is not None):
                 role, is_settled = code.role, True
                 if role is Role.OWN:
@@ -119,7 +120,7 @@ class Calls:
         name = None if is_own(code.co_filename) else zlib.crc32(code.co_qualname.encode(errors="replace"))
         if len(self._codes) > 1 << 16:  # a script may compile code for ever
             self._codes.clear()
-        return self._codes.setdefault(code, _Code(name, users, role))
+        return self._codes.setdefault(id(code), _Code(code, name, users, role))
 
     @contextmanager
     def acting(self, is_acting: bool = True) -> Iterator[None]:
