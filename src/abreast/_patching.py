@@ -55,3 +55,16 @@ class Entries:
 
     def close(self) -> None:
         self._entries = iter(())
+
+
+@contextmanager
+def patched_in_defaults(owner: type, stock: object, replacement: object) -> Iterator[None]:
+    """Replace a function that a class's methods hold as a default argument."""
+    before = {each: each.__defaults__ for each in vars(owner).values() if getattr(each, "__defaults__", None)}
+    for method, defaults in before.items():
+        method.__defaults__ = tuple(replacement if value is stock else value for value in defaults)
+    try:
+        yield
+    finally:
+        for method, defaults in before.items():
+            method.__defaults__ = defaults

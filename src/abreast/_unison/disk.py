@@ -46,7 +46,7 @@ class Disk:
             return Call(Role.OWN, 0)
         name = os.fsdecode(path)
         is_system = name.startswith(_SYSTEM) and not name.startswith("/dev/shm/")
-        if is_system or (not changes and name.startswith(_INSTALLED)):
+        if is_system or name.startswith(f"{self.folder}/") or (not changes and name.startswith(_INSTALLED)):
             return Call(Role.OWN, 0)
         role, key = self.calls.here()
         is_real = role is Role.IMPORTING or (role is Role.ASIDE and self._writes_aside(name))

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from abreast._patching import patched, patched_everywhere
+from abreast._patching import patched, patched_everywhere, patched_in_defaults
 from abreast._unison.calls import Call, Role, standing_for
 from abreast._unison.disk import Disk
 from abreast._unison.folders import listing_functions
@@ -250,22 +250,9 @@ class Files:
             stack.enter_context(patched(shutil, **of_shutil))
             stack.enter_context(patched(os.path, realpath=standing_for(os.path.realpath, own_realpath)))
             stack.enter_context(patched_everywhere(self._open, standing_for(self._open, self.open)))
-            stack.enter_context(_in_defaults(tempfile._TemporaryFileCloser, stock_unlink, os.unlink))  # type: ignore[attr-defined]
+            stack.enter_context(patched_in_defaults(tempfile._TemporaryFileCloser, stock_unlink, os.unlink))  # type: ignore[attr-defined]
             if not self._calls.is_lead:
                 stack.enter_context(patched(mmap, mmap=self._mapping_class()))
             stack.enter_context(register_optimizer_step_post_hook(self.keep_open_files))
             stack.callback(self.keep_open_files)  # Python closes what is still open when it exits
             yield
-
-
-@contextlib.contextmanager
-def _in_defaults(owner: type, stock: object, replacement: object) -> Iterator[None]:
-    """Replace a function that a class's methods hold as a default argument."""
-    before = {each: each.__defaults__ for each in vars(owner).values() if getattr(each, "__defaults__", None)}
-    for method, defaults in before.items():
-        method.__defaults__ = tuple(replacement if value is stock else value for value in defaults)
-    try:
-        yield
-    finally:
-        for method, defaults in before.items():
-            method.__defaults__ = defaults

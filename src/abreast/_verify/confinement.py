@@ -8,12 +8,11 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from abreast._patching import patched
+from abreast._patching import patched, patched_in_defaults
 from abreast._sandbox.landlock import version
 from abreast._sandbox.native import native_files
 from abreast._sandbox.overlay import Overlay
 from abreast._unison.calls import Calls
-from abreast._unison.files import _in_defaults
 
 _OPTIONS_OF_OPEN = ("buffering", "encoding", "errors", "newline", "closefd", "opener")
 
@@ -50,6 +49,6 @@ def files_untouched(scratch: Path) -> Iterator[None]:
         shell,
         native_files(overlay),
         overlay.installed(),
-        _in_defaults(tempfile._TemporaryFileCloser, stock_unlink, os.unlink),  # type: ignore[attr-defined]
+        patched_in_defaults(tempfile._TemporaryFileCloser, stock_unlink, os.unlink),  # type: ignore[attr-defined]
     ):
         yield
