@@ -82,7 +82,7 @@ class Overlay:
             shutil.copy2(real, copy, follow_symlinks=False)
 
     def _open(self, stock: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("opener") is not None:  # which comes back through `os.open`
+        if kwargs.get("opener", args[5] if len(args) > 5 else None) is not None:  # which comes back through `os.open`
             with self._switched(is_on=True):
                 return stock(file, mode, *args, **kwargs)
         target = self._written(file, keep="w" not in mode) if set(mode) & set("wax+") else self._read(file)

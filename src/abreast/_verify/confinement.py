@@ -6,15 +6,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
 from abreast._patching import patched, patched_in_defaults
 from abreast._sandbox.landlock import version
 from abreast._sandbox.native import native_files
 from abreast._sandbox.overlay import Overlay
 from abreast._unison.calls import Calls
-
-_OPTIONS_OF_OPEN = ("buffering", "encoding", "errors", "newline", "closefd", "opener")
 
 
 class _RanksOverlay(Overlay):
@@ -23,10 +20,6 @@ class _RanksOverlay(Overlay):
     def __init__(self, scratch: str) -> None:
         super().__init__(scratch)
         self._outside = threading.local()
-
-    def _open(self, stock: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        """The overlay looks for an opener among the keywords, and a rank passes it by position."""
-        return super()._open(stock, file, mode, **dict(zip(_OPTIONS_OF_OPEN, args, strict=False)), **kwargs)
 
     @contextmanager
     def _switched(self, *, is_on: bool) -> Iterator[None]:
