@@ -6,6 +6,7 @@ Run as a script, this file runs them all and saves the outcomes, so that one set
 import copy
 import pickle
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -363,5 +364,5 @@ def run(name, device="cpu"):
 
 if __name__ == "__main__":
     outcomes = {name: tuple(run(name, sys.argv[1])) for name in SCENARIOS}
-    with open(f"rank{Session.current.devices.rank}.pickle", "wb") as file:  # noqa: PTH123
-        pickle.dump(outcomes, file)
+    for rank, theirs in enumerate(Session.current.devices.exchange(outcomes)):
+        Path(f"rank{rank}.pickle").write_bytes(pickle.dumps(theirs))

@@ -81,9 +81,9 @@ class Decisions:
         try:
             while True:
                 self.pump()
-                self.while_waiting()
                 if condition():
                     return
+                self.while_waiting()
                 self._ledger.bump(self._rank, Field.WAITING)
                 await_traffic(self.links.values(), _POLL_SECONDS)
         finally:

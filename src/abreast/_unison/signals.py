@@ -12,7 +12,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from time import monotonic
+from time import monotonic, process_time
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -28,7 +28,8 @@ from abreast._unison.calls import Calls, standing_for
 _TAKEN = (*PASSED_ON, signal.SIGALRM)
 _NUDGE = signal.SIGURG  # ignored by default, and used by next to nothing
 _SECONDS_AS_ONE = 1  # a scheduler signals every process of a job, and each launcher passes its own signal on
-_LEAST_WAIT, _MOST_WAIT = 2, 20
+_LEAST_WAIT, _MOST_WAIT = 2, 20  # seconds for a point to come: if none is in sight, and at all
+_LEAST_BUSY_SHARE = 0.1
 
 Point = tuple[int, int]  # how many collectives came before it, and how many other points since the last
 
@@ -53,6 +54,7 @@ class _Deliver(NamedTuple):
     number: int
     serial: int
     after: Point | None  # None for at once
+    is_lead_waiting: bool = False  # for input, say, where the others are about to join it
 
 
 class Signals:
@@ -68,13 +70,13 @@ class Signals:
         self._due: _Deliver | None = None
         self._delivered = 0  # the serial number of the last delivery
         self._caught: deque[int] = deque()
-        self._step_ended, self._step_seconds = monotonic(), 0.0
+        self._nudge_from = 0.0
         # The lead's part:
         self._last_caught: dict[int, float] = {}
         self._queue: deque[int] = deque()
         self._reports: dict[int, Point] | None = None
         self._ordered: _Deliver | None = None
-        self._deadline = 0.0
+        self._asked = self._computed = 0.0  # when it asked, and its processor time then
 
     # In the main thread
 
@@ -88,10 +90,6 @@ class Signals:
             self._decisions.wait_until(lambda: not self._is_holding)
         if (due := self._due) is not None and (due.after is None or self._point > due.after):
             self._deliver(due)
-
-    def _after_step(self, *_: object) -> None:
-        self._step_ended, self._step_seconds = monotonic(), monotonic() - self._step_ended
-        self.at_point()
 
     def _while_waiting(self) -> None:
         if self._ranks.ledger.is_called_off and not self._ranks.has_left:
@@ -135,7 +133,7 @@ class Signals:
         if self._calls.is_lead:
             self._direct()
         is_leaving = self._ranks.ledger.is_called_off and not self._ranks.has_left
-        if is_leaving or ((due := self._due) is not None and due.after is None):
+        if is_leaving or ((due := self._due) is not None and due.after is None and monotonic() > self._nudge_from):
             signal.pthread_kill(self._main, _NUDGE)
 
     def _direct(self) -> None:
@@ -143,20 +141,30 @@ class Signals:
         if ordered is not None and self._delivered >= ordered.serial:
             self._ordered = ordered = None
         if ordered is not None:
-            # Somebody who presses Ctrl-C again has waited long enough.
-            is_overdue = monotonic() > self._deadline or self._queue or self._calls.is_at_length
-            if ordered.after is not None and is_overdue:
-                self._order(ordered._replace(after=None))
+            if ordered.after is not None and self._is_overdue(ordered.number):
+                self._order(ordered._replace(after=None, is_lead_waiting=self._calls.is_at_length))
         elif self._reports is None and self._queue:
             self._reports = {}
-            self._deadline = monotonic() + min(max(_LEAST_WAIT, 2 * self._step_seconds), _MOST_WAIT)
+            self._asked, self._computed = monotonic(), process_time()
             self._is_holding = True
             self._reports[0] = self._point
             self._decisions.send(_Hold())
-        elif self._reports is not None and (len(self._reports) == self._ranks.count or monotonic() > self._deadline):
+        elif self._reports is not None and (len(self._reports) == self._ranks.count or self._waited > _MOST_WAIT):
             after = max(self._reports.values()) if len(self._reports) == self._ranks.count else None
             self._reports = None
             self._order(_Deliver(self._queue.popleft(), self._delivered + 1, after))
+
+    @property
+    def _waited(self) -> float:
+        return monotonic() - self._asked
+
+    def _is_overdue(self, number: int) -> bool:
+        is_idle = process_time() - self._computed < _LEAST_BUSY_SHARE * self._waited
+        is_training = self._ranks.digest and not is_idle
+        is_point_in_sight = is_training or self._ranks.is_in_collective or self._decisions.is_busy
+        # Somebody who presses Ctrl-C again has waited long enough.
+        is_urgent = self._calls.is_at_length or number in self._queue
+        return is_urgent or self._waited > (_MOST_WAIT if is_point_in_sight else _LEAST_WAIT)
 
     def _order(self, delivery: _Deliver) -> None:
         self._ordered = delivery
@@ -175,6 +183,7 @@ class Signals:
             reports[rank] = message.point
         elif isinstance(message, _Deliver):
             if message.serial > self._delivered:
+                self._nudge_from = monotonic() + _LEAST_WAIT * (message.is_lead_waiting and not self._calls.is_lead)
                 self._due = message
             self._is_holding = False
 
@@ -217,7 +226,7 @@ class Signals:
                 patched(
                     signal, signal=standing_for(self._stock, lambda *args: self._signal(*args)), getsignal=getsignal
                 ),
-                register_optimizer_step_post_hook(self._after_step),
+                register_optimizer_step_post_hook(lambda *_: self.at_point()),
             ):
                 yield
         finally:
