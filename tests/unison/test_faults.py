@@ -68,9 +68,10 @@ def test_every_rank_runs_the_scripts_handler_at_the_same_point(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_lead_that_is_long_at_work_of_its_own_has_not_stalled(tmp_path):
+def test_a_lead_that_is_long_at_its_own_work_or_ignores_a_signal_has_not_stalled(tmp_path):
     source = """
-        import time, torch, abreast
+        import signal, time, torch, abreast
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         layer = torch.nn.Linear(4, 3)
         print("ready", "." * 200_000, sep="\\n")
         abreast.lead_only(time.sleep)(6)
@@ -81,6 +82,7 @@ def test_a_lead_that_is_long_at_work_of_its_own_has_not_stalled(tmp_path):
     """
     with running(tmp_path, "run", write_script(tmp_path, source), ABREAST_STALL_SECONDS="2") as job:
         assert job.stdout.readline() == "ready\n"
+        job.terminate()
         time.sleep(6)  # as a pager would
         assert (job.stdout.read().lstrip("."), job.wait()) == ("\nTrue\n", 0), errors(tmp_path)
 

@@ -98,7 +98,10 @@ class Signals:
             self._deliver(due)
 
     def _catch(self, number: int, frame: FrameType | None) -> None:
-        self._caught.append(number)
+        if self._handlers.get(number) is signal.SIG_IGN:  # the launcher ends a job that seems not to get its signal
+            self._ranks.ledger.bump(self._ranks.rank, Field.INTERRUPTED)
+        else:
+            self._caught.append(number)
 
     def _nudged(self, number: int, frame: FrameType | None) -> None:
         if self._calls.is_collecting or not self._ranks.is_own_process:
@@ -194,7 +197,7 @@ class Signals:
             return self._stock(number, handler)
         if not callable(handler) and handler not in (signal.SIG_DFL, signal.SIG_IGN):
             return self._stock(number, handler)  # raises
-        self._stock(number, signal.SIG_IGN if handler == signal.SIG_IGN else self._catch)  # raises in other threads
+        self._stock(number, self._catch)  # raises in other threads
         before, self._handlers[number] = (
             self._handlers[number],
             handler if callable(handler) else signal.Handlers(handler),
@@ -215,7 +218,8 @@ class Signals:
 
         self._handlers = {number: stock_get(number) for number in _TAKEN}
         for number, handler in self._handlers.items():
-            self._signal(number, handler)
+            if handler is not signal.SIG_IGN:  # as under nohup, which subprocesses inherit
+                self._stock(number, self._catch)
         before = self._stock(_NUDGE, self._nudged)
         os.register_at_fork(after_in_child=self._hand_back)
         self._decisions.on_other_message = self._on_message
