@@ -43,15 +43,18 @@ def kernel(tmp_path_factory):
 
     def run(cell, interrupt_after=None):
         """The name of the cell's error, and what it displayed."""
-        shown = {}
+        shown, timers = {}, []
 
         def watch(message):
             shown.update(message["content"].get("data", {}))
             if interrupt_after is not None and message["msg_type"] == "stream":
-                timer = threading.Timer(interrupt_after, manager.interrupt_kernel)
-                timer.start()
+                # Python drops an interrupt that lands in a finalizer, and says so. Only then is another one due.
+                timers.append(threading.Timer(5 * len(timers) or interrupt_after, manager.interrupt_kernel))
+                timers[-1].start()
 
         reply = client.execute_interactive(cell, output_hook=watch, timeout=120, stop_on_error=False)["content"]
+        for timer in timers:
+            timer.cancel()
         return reply.get("ename") and f"{reply['ename']}: {reply['evalue']}", shown
 
     try:
