@@ -57,6 +57,7 @@ def in_unison(ranks: Ranks, session: Session, terminal: Terminal, *, has_card: b
             stack.enter_context(patch)
         if ranks.count > 1:
             stack.enter_context(comparing_weights(ranks))
+        calls.barrier("start")  # from the script's first line, every rank can take a signal
         yield
 
 
