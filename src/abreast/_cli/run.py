@@ -14,7 +14,7 @@ def add_to(commands: Any) -> None:
         "run",
         help="run a script on N devices",
         description="Run an unmodified one-device script on N devices. Its batch size is the global one.",
-        usage="abreast run [-n N] [--one-process] [--simulate] [--same-dropout]\n"
+        usage="abreast run [-n N] [--one-process] [--simulate] [--same-dropout] [--shard]\n"
         "                   [--nnodes M --node-rank K --master HOST:PORT] (script.py | -m module) [args ...]",
         allow_abbrev=False,
     )
@@ -22,6 +22,7 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--one-process", action="store_true", help="drive all the devices from one process")
     parser.add_argument("--simulate", action="store_true", help="give each rank a virtual GPU, and no real one")
     parser.add_argument("--same-dropout", action="store_true", help="draw one device's dropout masks; slower")
+    parser.add_argument("--shard", action="store_true", help="give each rank a share of weights and optimizer state")
     parser.add_argument("--nnodes", type=int, metavar="M", help="how many machines run this same command")
     parser.add_argument("--node-rank", type=int, metavar="K", help="which of them this is, from 0")
     parser.add_argument("--master", metavar="HOST:PORT", help="node 0's address, and a free port there")
@@ -37,6 +38,8 @@ def run(options: argparse.Namespace) -> int:
     place = place_of(options.nnodes, options.node_rank, options.master)
     if options.one_process and place is not None:
         raise UsageError("--one-process drives the cards of one machine: leave it out to run on several nodes.")
+    if options.one_process and options.shard:
+        raise UsageError("--shard divides weights among ranks, and --one-process has only one: leave one of them out.")
     if options.one_process:
         from abreast._parallel.script import run_in_one_process
 
@@ -46,6 +49,9 @@ def run(options: argparse.Namespace) -> int:
     from abreast._script.rendezvous import network_of
 
     ranks, cards = place_ranks(options.n, place, simulate=options.simulate)
-    flags = {"--simulate": options.simulate, "--same-dropout": options.same_dropout}
+    flags = {"--simulate": options.simulate, "--same-dropout": options.same_dropout, "--shard": options.shard}
     network = network_of(place, ranks, program, {**flags, "the presence of GPUs": bool(cards)})
-    return launch(Job(program, network, cards, same_dropout=options.same_dropout, simulate=options.simulate))
+    job = Job(
+        program, network, cards, same_dropout=options.same_dropout, simulate=options.simulate, shard=options.shard
+    )
+    return launch(job)

@@ -61,6 +61,7 @@ class Job:
     same_dropout: bool = False
     simulate: bool = False  # each rank has one virtual card, and no real one
     harness: Harness | None = None
+    shard: bool = False  # each rank holds a share of the weights, their gradients and the optimizer's state
 
     @property
     def ranks(self) -> int:
