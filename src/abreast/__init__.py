@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from abreast._diagnose.model import check as check
     from abreast._explain import explain as explain
     from abreast._explain import whole as whole
+    from abreast._fit.function import fit as fit
     from abreast._memory.function import plan as plan
     from abreast._parallel.data_parallel import DataParallel as DataParallel
     from abreast._parallel.parallelize import parallelize as parallelize
@@ -19,6 +20,7 @@ _HOMES = {
     "DataParallel": "abreast._parallel.data_parallel",
     "check": "abreast._diagnose.model",
     "explain": "abreast._explain",
+    "fit": "abreast._fit.function",
     "is_lead": "abreast._unison.lead",
     "lead_only": "abreast._unison.lead",
     "parallelize": "abreast._parallel.parallelize",

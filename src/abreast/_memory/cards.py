@@ -57,6 +57,7 @@ CARDS = tuple(map(_parsed, _TABLE.split(";")))
 _COMMON = ("T4", "A10G", "RTX 4090", "A100 40GB", "L40S", "A100 80GB", "H200", "B200")
 COMMON_CARDS = tuple(card for name in _COMMON for card in CARDS if card.name == name)
 _UNITS = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": GIB, "tib": 2**40, "g": 10**9}
+_UNITS |= {"kb": 10**3, "kib": 2**10, "m": 10**6}
 _SAYS_NOTHING = re.compile(r"nvidia|geforce|tesla|quadro|generation|rtx|gtx|pcie|sxm\d?\b|hbm\de?|[^a-z0-9]")
 _SIZE_IN_NAME = re.compile(r" (\d+)GB$")
 
@@ -78,12 +79,17 @@ def _spellings() -> dict[str, Card]:
     return found
 
 
+def bytes_in(text: str) -> int | None:
+    """Of a size such as 24GiB."""
+    size = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([a-z]+)", text.strip().lower())
+    return int(float(size[1]) * _UNITS[size[2]]) if size and size[2] in _UNITS else None
+
+
 def card_named(text: str) -> Card:
     shown = printable(text)
     if text.strip().lower() == "cpu":
         return Card("CPU", os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), None)
-    if (size := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([a-z]+)", text.strip().lower())) and size[2] in _UNITS:
-        total = int(float(size[1]) * _UNITS[size[2]])
+    if (total := bytes_in(text)) is not None:
         if total <= _CONTEXT_BYTES:
             raise UsageError(f"--gpu '{shown}' leaves nothing beside CUDA's own 0.5 GiB: give a larger size.")
         return Card(f"{shown.strip()} card", total, _UNNAMED_CAPABILITY)

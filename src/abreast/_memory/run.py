@@ -17,6 +17,7 @@ import torch
 
 from abreast._errors import UsageError
 from abreast._frames import Line, is_users
+from abreast._memory.allocator import ALLOCATOR_VARIABLES
 from abreast._memory.inputs import Inputs
 from abreast._memory.loading import Loading
 from abreast._memory.rank import LoneRank
@@ -35,7 +36,6 @@ from abreast._virtual.machine import CannotSimulate
 
 _FRAMES_SHOWN = 4
 _CHECKPOINT_SWITCHES = ("gradient_checkpointing_enable", "enable_gradient_checkpointing", "set_grad_checkpointing")
-_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def trace_run(machine: HollowMachine, variant: Variant, finish: Callable[[Any], 
             training.mixes_rows,
             training.optimizer_names,
             next((name for name in _CHECKPOINT_SWITCHES for root in roots if hasattr(root, name)), None),
-            any("expandable_segments:True" in os.environ.get(name, "") for name in _ALLOCATOR_VARIABLES),
+            any("expandable_segments:True" in os.environ.get(name, "") for name in ALLOCATOR_VARIABLES),
             training.input_shapes,
             recorder.guesses.read_at,
             recorder.executor.selections,

@@ -87,6 +87,28 @@ class Remedy:
     basis: Basis
 
 
+@dataclass(frozen=True)
+class Choice:
+    """What `--fit` does to a step."""
+
+    budget_bytes: int
+    plain_peak_bytes: int
+    peak_bytes: int  # where it does not fit, the least budget in which it would
+    fits: bool = True
+    chunks: int = 0
+    attention_chunks: int = 0
+    divided_operators: int = 0
+    recomputed_bytes: int = 0
+    offloaded_bytes: int = 0
+    shards: bool = False
+    extra_flops_share: float = 0
+
+    @property
+    def has_remedies(self) -> bool:
+        counts = self.chunks, self.attention_chunks, self.divided_operators, self.recomputed_bytes, self.offloaded_bytes
+        return any(counts) or self.shards
+
+
 @dataclass(frozen=True, repr=False)
 class Plan:
     command: str
@@ -111,6 +133,7 @@ class Plan:
     remedies: tuple[Remedy, ...]
     notes: tuple[str, ...]
     timeline: tuple[Moment, ...]
+    fit: Choice | None = None
 
     def to_json(self) -> str:
         return json.dumps({"format": 1, **dataclasses.asdict(self)}, indent=1) + "\n"

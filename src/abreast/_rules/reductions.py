@@ -20,7 +20,7 @@ def reduced_dims(call: Call) -> list[int]:
     return [dim % max(ndim, 1) for dim in ([dims] if isinstance(dims, int) else dims)]
 
 
-def _reduction(call: Call, *, across: bool = False, combine: Callable[[Tensor], Tensor] | None = None) -> Axes:
+def reduction(call: Call, *, across: bool = False, combine: Callable[[Tensor], Tensor] | None = None) -> Axes:
     """With `across`, the reduced axes can be split too."""
     dims, axes = reduced_dims(call), range(call.self.dim())
     inputs = [axis if across or axis not in dims else None for axis in axes]
@@ -28,20 +28,20 @@ def _reduction(call: Call, *, across: bool = False, combine: Callable[[Tensor], 
     return Axes({"self": inputs}, [outputs], combine=combine)
 
 
-RULES.add(named("mean var std var_mean std_mean argmax argmin aminmax kthvalue mode median nanmedian"), _reduction)
+RULES.add(named("mean var std var_mean std_mean argmax argmin aminmax kthvalue mode median nanmedian"), reduction)
 
 
 def _in_two_stages(ops: list[Any], second: Callable[[Tensor, int], Tensor]) -> None:
-    RULES.add(ops, lambda call: _reduction(call, across=True, combine=lambda results: second(results, 0)))
+    RULES.add(ops, lambda call: reduction(call, across=True, combine=lambda results: second(results, 0)))
 
 
-RULES.add([aten.max.dim, aten.min.dim], _reduction)
+RULES.add([aten.max.dim, aten.min.dim], reduction)
 _in_two_stages([aten.amax, aten.max.default], torch.amax)
 _in_two_stages([aten.amin, aten.min.default], torch.amin)
 _in_two_stages([aten.any, aten._is_any_true], torch.any)
 _in_two_stages([aten.all, aten._is_all_true], torch.all)
-RULES.add([aten.prod, aten.logsumexp, aten.linalg_vector_norm, aten.norm], _reduction)
-RULES.add(aten.count_nonzero, lambda call: _reduction(call, across=True))
+RULES.add([aten.prod, aten.logsumexp, aten.linalg_vector_norm, aten.norm], reduction)
+RULES.add(aten.count_nonzero, lambda call: reduction(call, across=True))
 
 
 def _result_dtype(call: Call) -> torch.dtype:
@@ -50,7 +50,7 @@ def _result_dtype(call: Call) -> torch.dtype:
 
 @rule_for([aten.sum, aten.nansum])
 def total(call: Call) -> Axes:
-    return _reduction(call, across=_result_dtype(call) not in HALF_PRECISION)
+    return reduction(call, across=_result_dtype(call) not in HALF_PRECISION)
 
 
 @own_operator("(Tensor self, ScalarType dtype) -> Tensor")

@@ -39,11 +39,11 @@ def _on_whole(name: str, *, shares_memory: bool) -> Callable[..., Any]:
     return method
 
 
-class _Absent:
+class NoMemory:
     """Hides an inherited attribute, on the class as on its instances."""
 
     def __get__(self, instance: object, owner: type) -> Any:
-        raise AttributeError("a split tensor has no memory of its own")
+        raise AttributeError("this tensor has no memory of its own")
 
 
 class SplitTensor(Tensor):
@@ -62,7 +62,7 @@ class SplitTensor(Tensor):
     untyped_storage = _on_whole("untyped_storage", shares_memory=True)
     const_data_ptr = _on_whole("const_data_ptr", shares_memory=True)
     __dlpack__ = _on_whole("__dlpack__", shares_memory=True)
-    __dlpack_c_exchange_api__ = _Absent()  # it would hand out the wrapper's own memory, of which there is none
+    __dlpack_c_exchange_api__ = NoMemory()  # it would hand out the wrapper's own memory, of which there is none
     apply_ = _on_whole("apply_", shares_memory=True)
     map_ = _on_whole("map_", shares_memory=True)
     map2_ = _on_whole("map2_", shares_memory=True)

@@ -1,0 +1,225 @@
+"""Where deferring starts: within a model's call, at the first product, convolution, embedding or norm.
+
+The script's own tensors are never replaced. Once a run is known to fit, calls no larger than those seen are left alone.
+"""
+
+import functools
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any, ClassVar, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+
+from abreast import _torch
+from abreast._errors import UsageError
+from abreast._fit.budget import Fit
+from abreast._fit.recording import record
+from abreast._fit.room import Room
+from abreast._fit.steps import Steps
+from abreast._fit.tensor import DeferredTensor, data_property, settled
+from abreast._patching import patched
+from abreast._report import fit_words
+from abreast._report.plan import Choice
+from abreast._rules.notation import named
+from abreast._rules.operators import operator_of
+from abreast._simulated import seeing_cards
+from abreast._split.dispatch import dispatch as split_dispatch
+from abreast._split.session import Session
+from abreast._split.tensor import SplitTensor, is_ordinary
+from abreast._torch import modes
+
+_ENTRIES = frozenset(
+    named("""
+        convolution mm addmm bmm baddbmm embedding native_layer_norm native_group_norm native_batch_norm
+        cudnn_batch_norm _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
+        _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
+    """)
+)
+_STEPS = 2  # of each optimizer, after which the next are like them
+_MOST_PASSES = 32  # after which the same is assumed
+_GROWTH_TOLD = 1.25
+_MOST_SHAPES = 64
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+class DoesNotFit(UsageError):
+    pass
+
+
+class _Entry(modes.OperatorMode):
+    def __init__(self, fitter: "Fitter", device_type: str | None) -> None:
+        super().__init__()
+        self._fitter, self._device_type = fitter, device_type
+        self._is_in_split = False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(op, _torch.OpOverload) and not any(issubclass(kind, DeferredTensor) for kind in types):
+            operator = operator_of(op)
+            if operator.packet in _ENTRIES and not operator.written:
+                return seeing_cards(self._enter)(op, types, args, kwargs or {})
+            if operator.composite_kernel is not None and not types and op.namespace == "aten":  # in inference mode
+                with modes.operator_mode(self):
+                    return operator.composite_kernel(*args, **kwargs or {})
+        return op(*args, **kwargs or {})
+
+    def _enter(self, op: Any, types: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        tensors = [each for each in args if isinstance(each, Tensor)]
+        if any(isinstance(each, SplitTensor) for each in tensors) and not self._is_in_split:
+            with patched(self, _is_in_split=True), modes.operator_mode(self):  # the parts come back here
+                return split_dispatch(SplitTensor, op, types, args, kwargs)
+        # What every rank computes whole must have the same bits on all, and each rank chooses its own chunks.
+        is_shared = not self._is_in_split and Session.current is not None and Session.current.devices.count > 1
+        device = tensors[0].device
+        if is_shared or device.type != self._device_type or not all(map(is_ordinary, tensors)):
+            return op(*args, **kwargs)
+        if _torch.transforms_are_active():
+            return op(*args, **kwargs)
+        with _torch.without_subclass_functions():
+            return record(self._fitter.steps_on(device), operator_of(op), args, kwargs)
+
+
+class Fitter:
+    current: ClassVar["Fitter | None"] = None
+
+    def __init__(self, fit: Fit, *, ranks: int = 1, tell: Callable[[str], None] | None = None) -> None:
+        """`ranks` share this machine."""
+        self.fit, self._ranks = fit, ranks
+        self.takes: Callable[[nn.Module], bool] = lambda module: True
+        self.choice: Choice | None = None  # for the largest step so far
+        self._tell = tell or (lambda text: print(f"abreast: {text}", file=sys.stderr, flush=True))
+        self._process = os.getpid()
+        self._running = threading.local()
+        self._steps: dict[torch.device, Steps] = {}
+        self._fitting: weakref.WeakKeyDictionary[nn.Module, list[tuple[bool, Shapes]]] = weakref.WeakKeyDictionary()
+        self._calls: dict[tuple[weakref.ref[nn.Module], bool, Shapes], None] = {}  # of this step
+        self._optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._passes = 0
+        self._has_helped = False
+        self._told: Choice | None = None
+        self._eager = ExitStack()
+
+    @property
+    def is_expandable(self) -> bool:
+        return any(each.room.is_expandable for each in self._steps.values())
+
+    def start_over(self, fit: Fit) -> None:
+        """With another budget, or another model."""
+        self.fit, self.choice, self._told, self._has_helped, self._passes = fit, None, None, False, 0
+        for each in (self._fitting, self._optimizers, self._calls):
+            each.clear()
+        self._steps = {}
+
+    def steps_on(self, device: torch.device) -> Steps:
+        if device not in self._steps:
+            self._steps[device] = Steps(Room(device, self.fit.memory, self._ranks), self._ended, self._refuse)
+        return self._steps[device]
+
+    @contextmanager
+    def active(self, *, is_whole_script: bool = True) -> Iterator["Fitter"]:
+        stock = nn.Module.__call__
+
+        @functools.wraps(stock)
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or hasattr(self._running, "model") or os.getpid() != self._process:
+                return stock(module, *args, **kwargs)
+            if not self.takes(module):
+                return stock(module, *args, **kwargs)
+            with patched(self._running, model=True):
+                return self._call(functools.partial(stock, module, *args, **kwargs), module, (args, kwargs))
+
+        with (
+            patched(Fitter, current=self),
+            patched(nn.Module, __call__=call),
+            patched(Tensor, data=data_property(Tensor.data)),
+            register_optimizer_step_post_hook(self._after_step),
+            self._eager,
+        ):
+            if is_whole_script:  # a compiled function would hide the calls of the modules in it
+                self._eager.enter_context(torch.compiler.set_stance("force_eager"))
+            yield self
+
+    def _call(self, forward: Callable[[], Any], module: nn.Module, arguments: Any) -> Any:
+        trains, shapes = torch.is_grad_enabled(), tuple(_shapes_in(arguments))
+        if (weight := next(module.parameters(), None)) is None or self._is_left_alone(module, trains, shapes):
+            return forward()
+        is_outside_backward = _torch.backward_id() < 0
+        if is_outside_backward:
+            self._calls[weakref.ref(module), trains, shapes] = None
+        eagerly = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+        has_cards = torch.cuda.is_available() and any(each.is_cuda for each in module.parameters())
+        with eagerly, modes.operator_mode(_Entry(self, "cuda" if has_cards else weight.device.type)):
+            output = forward()
+        outputs = [each for each in _torch.tree_leaves(output) if isinstance(each, Tensor)]
+        if not is_outside_backward or (trains and (not outputs or any(each.requires_grad for each in outputs))):
+            return output
+        parts = [part for each in outputs if isinstance(each, SplitTensor) for part in each.split_storage.parts]
+        for steps in list(self._steps.values()):
+            steps.end_inference([*outputs, *parts])
+        return settled(output).detach() if type(output) is DeferredTensor and not output.requires_grad else output
+
+    def _is_left_alone(self, module: nn.Module, trains: bool, shapes: Shapes) -> bool:
+        stepped = self._optimizers.values()
+        is_steady = self._passes >= _MOST_PASSES or (
+            self._passes >= _STEPS and min(stepped, default=0) >= _STEPS and not any(each.room.future_state for each in self._steps.values())
+        )
+        if self._has_helped or self._calls or not shapes or (trains and not is_steady):
+            return False
+        if not any(known_trains >= trains and _is_within(shapes, known) for known_trains, known in self._fitting.get(module, ())):
+            return False
+        if trains:
+            self._eager.close()
+        return True
+
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        self._optimizers[optimizer] = count = self._optimizers.get(optimizer, 0) + 1
+        for steps in self._steps.values():
+            steps.room.look_again(surely=count <= _STEPS)
+
+    def _ended(self, steps: Steps, choice: Choice, has_backward: bool) -> None:
+        self._passes += has_backward
+        steps.room.look_again(surely=has_backward and self._passes <= _STEPS)
+        calls, self._calls = self._calls, {}
+        self._has_helped |= choice.has_remedies and has_backward
+        for reference, trains, shapes in () if choice.has_remedies else calls:
+            if (module := reference()) is not None and (trains, shapes) not in (known := self._fitting.setdefault(module, [])):
+                known[:] = [*known[-_MOST_SHAPES:], (trains, shapes)]
+        if self.choice is None or choice.plain_peak_bytes >= self.choice.plain_peak_bytes:
+            self.choice = choice
+        told = self._told
+        if told is None:
+            is_news = has_backward or choice.has_remedies
+        else:
+            has_grown = choice.plain_peak_bytes > _GROWTH_TOLD * told.plain_peak_bytes
+            is_news = choice.has_remedies and (has_grown or not told.has_remedies)
+        if is_news:
+            self._told = choice
+            self._tell(fit_words.chosen(choice, has_grown=told is not None, process_bytes=steps.room.process_bytes))
+
+    def _refuse(self, steps: Steps, choice: Choice) -> NoReturn:
+        self.choice, room = choice, steps.room
+        self._calls = {}
+        raise DoesNotFit(fit_words.refusal(choice, room.lasting_bytes, is_cpu=room.card.is_cpu, asked=self.fit.memory))
+
+
+def _shapes_in(value: Any, depth: int = 4) -> Iterator[tuple[int, ...]]:
+    if isinstance(value, Tensor):
+        yield (value.numel(),) if value.is_nested else tuple(value.shape)
+    elif type(value) is int:  # it may be a length
+        yield (value,)
+    elif depth and not isinstance(value, nn.Module | str | bytes | type):
+        items = value.values() if isinstance(value, Mapping) else value if isinstance(value, Sequence) else None
+        for each in getattr(value, "__dict__", {}).values() if items is None else items:
+            yield from _shapes_in(each, depth - 1)
+
+
+def _is_within(shapes: Shapes, known: Shapes) -> bool:
+    if list(map(len, shapes)) != list(map(len, known)):
+        return False
+    return all(a <= b for shape, most in zip(shapes, known, strict=True) for a, b in zip(shape, most, strict=True))

@@ -1,0 +1,206 @@
+"""One device's recorded calls, and running those that something needs."""
+
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from abreast._fit.execution import execute
+from abreast._fit.program import BLANK, Kernel, Program, Schedule, Task, plainly
+from abreast._fit.room import Room
+from abreast._fit.search import Search
+from abreast._fit.tally import Tally
+from abreast._fit.values import Cell, Node, Value, can_snapshot, is_lendable, snapshot
+from abreast._simulated import seeing_cards
+from abreast._torch import deferring, modes
+
+_MOST_SCHEDULES = 512
+_MORE_ROOM = 1.1  # times what a schedule was made for, at which a cheaper one is looked for
+_SPARE = 1 / 32  # of the room, for what the script allocates by itself
+
+
+class NoRoom(Exception):
+    def __init__(self, search: Search, room: int, held: int) -> None:
+        self.search, self.room, self.held = search, room, held
+
+
+class _Numbered:
+    """The nodes that lead to some values, as a program."""
+
+    def __init__(self, required: Sequence[Value], live: Sequence[Value], *, stops_at_memory: bool) -> None:
+        found: set[Node] = set()
+        waiting: list[Value | None] = [*required] if stops_at_memory else [*required, *live]
+        while waiting:
+            value = waiting.pop()
+            if value is None or value.node is None or value.node in found:
+                continue
+            if value.memory is None or not stops_at_memory:
+                found.add(value.node)
+                waiting += value.node.reads
+        self.nodes = sorted(found, key=lambda node: node.serial)
+        self.values: list[Value | None] = []
+        numbers: dict[Value | None, int] = {None: BLANK}
+        sizes: list[int] = []
+        tasks = []
+
+        def number(value: Value | None, nbytes: int) -> int:
+            if value is not None:
+                numbers[value] = len(sizes)
+            self.values.append(value)
+            sizes.append(nbytes)
+            return len(sizes) - 1
+
+        for at, node in enumerate(self.nodes):
+            reads = tuple(numbers[value] if value in numbers else number(value, 0) for value in node.reads)
+            made = [each() for each in node.makes]
+            makes = [number(value if value and value.node else None, n) for value, n in zip(made, node.sizes, strict=True)]
+            work = node.work
+            kernel = Kernel(work, at, node.has_effects)
+            tasks.append(Task(kernel, reads, makes, work.seconds, work.scratch, node.is_fresh, work.writes_first))
+        own = {value: at for task in tasks for at in task.makes if (value := self.values[at]) is not None}
+        self.program = Program(
+            tasks,
+            sizes,
+            sorted({own[value] for value in required if value in own}),
+            frozenset(at for value, at in own.items() if value.memory is not None),
+            sorted({own[value] for value in live if value in own}),
+        )
+
+    @property
+    def resident_bytes(self) -> int:
+        return sum(self.program.sizes[value] for value in self.program.resident)
+
+    @property
+    def key(self) -> Hashable:
+        program = self.program
+        tasks = tuple((task.action, task.reads, task.is_fresh) for task in program.tasks)
+        return tasks, tuple(program.sizes), tuple(program.required), program.resident, tuple(program.hoped)
+
+
+class Graph:
+    def __init__(self, room: Room) -> None:
+        self.room = room
+        self.device = room.device
+        self.tally = Tally()
+        self.cells: weakref.WeakSet[Cell] = weakref.WeakSet()  # that are not settled
+        self._holding: weakref.WeakSet[Value] = weakref.WeakSet()  # some memory
+        self._roots: weakref.WeakValueDictionary[int, Value] = weakref.WeakValueDictionary()  # by address
+        self._schedules: OrderedDict[Hashable, tuple[Schedule, int, int]] = OrderedDict()
+        self._lock = threading.RLock()
+
+    def cell(self, nbytes: int, value: Value | None) -> Cell:
+        cell = Cell(self, nbytes, value)
+        self.cells.add(cell)
+        return cell
+
+    def holding(self, memory: Tensor) -> Value:
+        value = Value(None, modes.storage_of(memory).nbytes(), memory)
+        self._holding.add(value)
+        return value
+
+    def can_read_later(self, tensor: Tensor) -> bool:
+        return self.room.is_traced or can_snapshot(tensor) or is_lendable(tensor)
+
+    def root(self, tensor: Tensor) -> Value:
+        """What a plain tensor's storage holds now."""
+        if self.room.is_traced or not can_snapshot(tensor):
+            value = self.holding(tensor.as_strided((0,), (1,), 0))
+            value.lender = None if self.room.is_traced else (tensor, deferring.version_of(tensor))
+            return value
+        # A write moves the writer, so the address of a snapshot that lives always holds the same.
+        if (known := self._roots.get(address := deferring.address_of(tensor))) is None:
+            known = self._roots[address] = self.holding(snapshot(tensor).as_strided((0,), (1,), 0))
+        return known
+
+    def live_values(self) -> list[Value]:
+        return [cell.value for cell in list(self.cells) if cell.value is not None and cell.value.node is not None]
+
+    def held_bytes(self) -> int:
+        return self.room.in_use(self._holding)
+
+    def root_bytes(self) -> int:
+        return sum({deferring.address_of(each.memory): each.nbytes for each in self._roots.values() if each.memory is not None}.values())
+
+    def compute(self, required: Sequence[Value], spare: int = 0) -> None:
+        """Raises NoRoom. `spare` bytes are left free afterwards, if they can be."""
+        with self._lock, deferring.as_in_a_kernel():
+            seeing_cards(self._compute)(required, spare)
+
+    def _compute(self, required: Sequence[Value], spare: int) -> None:
+        live, held = self.live_values(), self.held_bytes()
+        spare = max(spare, int(self.room.aim * _SPARE))
+        numbered = _Numbered(required, live, stops_at_memory=True)
+        schedule, fixed = plainly(numbered.program), held - numbered.resident_bytes
+        plain_peak = schedule.peak
+        if fixed + max(schedule.peak, schedule.held_at_end + spare) > self.room.aim:
+            numbered = _Numbered(required, live, stops_at_memory=False)
+            self._drop_all_but(numbered.values)
+            fixed = self.held_bytes() - numbered.resident_bytes
+            schedule, plain_peak = self._schedule(numbered, fixed, spare)
+        self.tally.add(schedule, fixed, plain_peak)
+        self.room.expect(fixed + plain_peak)
+        self._run(numbered, schedule)
+
+    def _drop_all_but(self, values: Iterable[Value | None]) -> None:
+        for value in set(self._holding).difference(values):
+            if value.node is not None:
+                value.memory = None
+                self._holding.remove(value)
+
+    def _schedule(self, numbered: _Numbered, fixed: int, spare: int) -> tuple[Schedule, int]:
+        key, room = numbered.key, self.room.aim - fixed
+        if key in self._schedules:
+            schedule, planned_for, plain_peak = self._schedules[key]
+            if schedule.peak <= room <= planned_for * _MORE_ROOM:
+                self._schedules.move_to_end(key)
+                return schedule, plain_peak
+        search = Search(numbered.program, offloads=not self.room.card.is_cpu)
+        found = search.within(room, spare)
+        if found is None and self.room.aim < self.room.limit:
+            self.room.give_up_aim()
+            found = search.within(room := self.room.aim - fixed, spare)
+        if found is None:
+            raise NoRoom(search, room, fixed)
+        self._schedules[key] = found, room, search.plain.peak
+        if len(self._schedules) > _MOST_SCHEDULES:
+            self._schedules.popitem(last=False)
+        return found, search.plain.peak
+
+    def _run(self, numbered: _Numbered, schedule: Schedule) -> None:
+        values, nodes, program = numbered.values, numbered.nodes, numbered.program
+        memory = {at: value.memory for at, value in enumerate(values) if value is not None and value.memory is not None}
+        for at in program.resident:
+            value = values[at]
+            assert value is not None
+            value.memory = None
+            self._holding.remove(value)
+        execute(schedule, memory, lambda at, work, given: nodes[at].run(work, given))
+        for at in schedule.kept:
+            if (value := values[at]) is not None:
+                value.memory = memory[at]
+                self._holding.add(value)
+        for at in program.required:
+            # No gradient is recomputed, and the calls that led to one can then be forgotten.
+            if (value := values[at]) is not None and value.node is not None and value.node.is_gradient:
+                value.node = None
+
+    def settle(self, cell: Cell) -> None:
+        """Make a cell whose value is there into ordinary memory, which anyone may write."""
+        memory = self.blank(cell.nbytes) if cell.value is None else cell.value.memory
+        assert memory is not None
+        before = None if cell.value is None else weakref.ref(cell.value)
+        cell.value, cell.is_settled = self.holding(memory), True
+        self.cells.discard(cell)
+        if before is None or (value := before()) is None or self.room.is_traced:
+            return
+        if value.node is None:  # recorded calls still read it
+            value.memory = snapshot(memory) if can_snapshot(memory) else torch.clone(memory)
+        else:
+            value.memory = None
+            self._holding.remove(value)
+
+    def blank(self, nbytes: int) -> Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device=self.device)

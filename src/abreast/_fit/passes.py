@@ -1,0 +1,263 @@
+"""A region becomes passes: loops over chunks, each of which computes all that it can without waiting for a whole.
+
+A mean loss lets forward and backward share one pass, as in gradient accumulation. A loss that pairs the rows, or a
+BatchNorm, needs all of them first, and so a later pass recomputes what it takes from an earlier one.
+"""
+
+import dataclasses
+import heapq
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from abreast._fit.program import BLANK, Kernel, Program, Task
+from abreast._fit.regions import Finder, Member, Region
+from abreast._fit.work import View, Work, describe, rates_of
+from abreast._geometry import Cut, Window, local_window, packed, resized
+from abreast._rules.operators import aten, operator_of
+from abreast._split.storage import summed_as
+
+COPY = -1  # in place of a recorded call, for a copy that a pass needs
+
+
+class Output(NamedTuple):
+    view: View
+    nbytes: int
+    period: int | None  # None for a sum, or for what each chunk computes alike
+    is_sum: bool
+
+
+class Emit(NamedTuple):
+    """A chunk's share of one of its pass's results."""
+
+    position: int
+
+
+class Input(NamedTuple):
+    value: int  # within the body
+    position: int  # among what the pass reads
+    view: View
+    step: int  # the elements from one row of the pass to the next
+
+
+class Body(NamedTuple):
+    """What a pass does with one chunk."""
+
+    program: Program
+    inputs: list[Input]
+
+
+class Pass:
+    def __init__(self, program: Program, region: Region, members: list[int], makes: list[int], shared: set[int]) -> None:
+        """`shared` has the values that its members make and that it reads by chunks."""
+        self._program, self._region, self._members, self._shared = program, region, members, shared
+        self.length = region.length
+        self.makes = makes
+        self.reads: list[int] = list(
+            dict.fromkeys(
+                value
+                for at in members
+                for position, value in enumerate(program.tasks[at].reads)
+                if value != BLANK and not self._is_inner(at, position)
+            )
+        )
+        self.outputs = list(map(self._output, makes))
+        self.seconds = program.seconds(members)
+        names = {program.tasks[at].action.work.operator.packet for at in members}
+        self.is_attention = not names.isdisjoint([aten.bmm, aten.baddbmm, aten.mm]) and not names.isdisjoint(
+            [aten._softmax, aten._safe_softmax, aten._softmax_backward_data, aten.exp]
+        )
+        self.is_attention &= names.isdisjoint([aten.convolution, aten.addmm, aten.native_layer_norm, aten.embedding])
+        self.is_lone = len(members) == 1
+        # Half-precision sums are added up in a wider type.
+        self.scratch = sum(
+            each.nbytes * summed_as(each.view.element.dtype).itemsize // each.view.itemsize
+            for each in self.outputs
+            if each.is_sum and summed_as(each.view.element.dtype) is not each.view.element.dtype
+        )
+        self._bodies: dict[int, Body] = {}
+
+    def _is_inner(self, at: int, position: int) -> bool:
+        return self._program.tasks[at].reads[position] in self._shared and self._region.is_aligned(at, position)
+
+    def _output(self, value: int) -> Output:
+        maker = self._program.makers[value]
+        task, period = self._program.tasks[maker], self._region.periods.get(value)
+        position = task.makes.index(value)
+        is_sum = period is None and not self._region.members[maker].alike[position]
+        return Output(task.action.work.results[position], self._program.sizes[value], period, is_sum)
+
+    def body(self, rows: int) -> Body:
+        if rows not in self._bodies:
+            self._bodies[rows] = _BodyBuilder(self, rows).body
+        return self._bodies[rows]
+
+
+class _BodyBuilder:
+    def __init__(self, of: Pass, rows: int) -> None:
+        self._pass, self._rows = of, rows
+        self._program, self._region = of._program, of._region
+        self._tasks: list[Task] = []
+        self._sizes: list[int] = []
+        self._inputs: dict[tuple[int, int, torch.dtype], Input] = {}
+        self._inner: dict[int, int] = {}
+        self._positions = {value: position for position, value in enumerate(of.reads)}
+        self._outputs = {value: position for position, value in enumerate(of.makes)}
+        self._emitted: list[int] = []
+        for at in of._members:
+            self._add(at)
+        self.body = Body(Program(self._tasks, self._sizes, self._emitted), list(self._inputs.values()))
+
+    def _value(self, nbytes: int) -> int:
+        self._sizes.append(nbytes)
+        return len(self._sizes) - 1
+
+    def _local(self, view: View, axis: int | None, member: Member) -> View:
+        """In memory that has only the chunk."""
+        if axis is None:
+            return view
+        cut = Cut((0, member.units // self._pass.length * self._rows, member.units), member.repeats)
+        return view._replace(window=local_window(view.window, axis, cut, 0))
+
+    def _outer(self, value: int, view: View, axis: int | None, member: Member, work: Work) -> tuple[int, View]:
+        """The chunk of a whole value."""
+        units = member.units // self._pass.length
+        step = 0 if axis is None else view.window.stride[axis] * units
+        key = value, step, view.element.dtype
+        if key not in self._inputs:
+            self._inputs[key] = Input(self._value(0), self._positions[value], view, step)
+        source = self._inputs[key].value
+        if axis is None:
+            return source, view
+        size, stride, offset = view.window
+        own = resized(size, axis, member.repeats * units * self._rows)
+        if member.repeats == 1 or not step:
+            return source, view._replace(window=Window(own, stride, offset))
+        # The chunk's rows lie in several stretches, which no one stride can step through.
+        stretches = Window(
+            (*size[:axis], member.repeats, units * self._rows, *size[axis + 1 :]),
+            (*stride[:axis], stride[axis] * member.units, *stride[axis:]),
+            offset,
+        )
+        copy = _copying(view._replace(window=stretches), work)
+        made = self._value(copy.results[0].layout.extent)
+        self._tasks.append(Task(Kernel(copy, COPY), [source], [made], copy.seconds))
+        return made, copy.results[0]._replace(window=Window(own, packed(own, range(len(own), 0, -1))))
+
+    def _add(self, at: int) -> None:
+        task, member, of = self._program.tasks[at], self._region.members[at], self._pass
+        work = task.action.work
+        reads, views = [], []
+        for position, (value, view, axis) in enumerate(zip(task.reads, work.views, member.operands, strict=True)):
+            if value == BLANK and position == 0 and task.writes_first:
+                view = self._local(view, axis, member)
+            elif value == BLANK:
+                size = view.window.size
+                size = size if axis is None else resized(size, axis, size[axis] // of.length * self._rows)
+                view = view._replace(window=Window(size, packed(size, view.window.stride)))
+            elif of._is_inner(at, position):
+                value, view = self._inner[value], self._local(view, axis, member)
+            else:
+                value, view = self._outer(value, view, axis, member, work)
+            reads.append(value)
+            views.append(view)
+        results = [self._local(view, axis, member) for view, axis in zip(work.results, member.results, strict=True)]
+        is_mean = work.labelling.is_mean_backward or (work.labelling.is_mean and member.results[0] is None)
+        chunk = work.chunk(views, results, member.label, self._rows, of.length, is_mean)
+        for value, axis in zip(task.makes, member.results, strict=True):
+            nbytes = self._program.sizes[value]
+            self._inner[value] = self._value(nbytes if axis is None else nbytes // of.length * self._rows)
+        makes = [self._inner[value] for value in task.makes]
+        action = Kernel(chunk, task.action.node)
+        self._tasks.append(Task(action, reads, makes, chunk.seconds, chunk.scratch, writes_first=task.writes_first))
+        rates = rates_of(work.card)
+        for value, made in zip(task.makes, makes, strict=True):
+            if value in self._outputs:
+                self._emitted.append(self._value(0))
+                seconds = 1 / rates.operators + 3 * self._sizes[made] / rates.bytes
+                self._tasks.append(Task(Emit(self._outputs[value]), [made], self._emitted[-1:], seconds))
+
+
+def _copying(view: View, like: Work) -> Work:
+    stand_in = torch.empty_strided(*view.window[:2], dtype=view.element.dtype, device="meta")
+    options = {"memory_format": torch.contiguous_format}
+    work = describe(operator_of(aten.clone.default), [stand_in], options, view.element.device, like.card)
+    assert work is not None
+    return dataclasses.replace(work, views=[view])
+
+
+def with_passes(program: Program, finder: Finder, regions: Sequence[Region], largest: int, allowance: int) -> Program:
+    """Values that a later pass needs are kept if they have at most `largest` bytes, or within `allowance` in all."""
+    tasks, sizes = program.tasks, program.sizes
+    home = {at: region for region in regions for at in region.members}
+    depths: dict[int, int] = {}
+    whole = set(program.required)
+    later: set[int] = set(program.hoped)
+    for at in finder.relevant:
+        sources = [(position, value, program.makers.get(value)) for position, value in enumerate(tasks[at].reads)]
+        aligned = {position for position, _, _ in sources if at in home and home[at].is_aligned(at, position)}
+        waits = [(position not in aligned and maker in home, maker) for position, _, maker in sources if maker is not None]
+        depths[at] = max((depths[maker] + wait for wait, maker in waits), default=0)
+        for position, value, maker in sources:
+            if position not in aligned:
+                whole.add(value)
+            elif maker is not None and depths[maker] < depths[at]:
+                later.add(value)
+    kept = set(whole)
+    for value in sorted(later - whole, key=sizes.__getitem__):
+        if program.makers[value] in home and (sizes[value] <= largest or (allowance := allowance - sizes[value]) >= 0):
+            kept.add(value)
+
+    results: defaultdict[tuple[Region, int], list[int]] = defaultdict(list)
+    for at in sorted(home):
+        results[home[at], depths[at]] += [value for value in tasks[at].makes if value in kept]
+    made = [_pass(program, region, depths, kept, makes) for (region, _), makes in results.items() if makes]
+    return _in_order(program, home, made)
+
+
+def _pass(program: Program, region: Region, depths: dict[int, int], kept: set[int], makes: list[int]) -> Task:
+    waiting = [program.makers[value] for value in makes]
+    members, shared, depth = set(waiting), set(), depths[waiting[0]]
+    is_fresh = any(program.tasks[at].is_fresh for at in waiting)
+    while waiting:
+        task = program.tasks[at := waiting.pop()]
+        for position, value in enumerate(task.reads):
+            if region.is_aligned(at, position):
+                maker = program.makers[value]
+                if value not in kept or depths[maker] == depth or (task.writes_first and not position):
+                    shared.add(value)
+                    waiting += [maker] * (maker not in members)
+                    members.add(maker)
+    made = Pass(program, region, sorted(members), makes, shared)
+    return Task(made, made.reads, makes, made.seconds, made.scratch, is_fresh)
+
+
+def _in_order(program: Program, home: dict[int, Region], passes: list[Task]) -> Program:
+    """As near to the script's order as can be. The tasks within passes stay only to say what hidden values cost."""
+    taken = {value for task in passes for value in task.makes}
+    ranked = [(program.makers[task.makes[-1]], task) for task in passes]
+    for at, task in enumerate(program.tasks):
+        if at not in home:
+            ranked.append((at, task))
+        elif makes := [value for value in task.makes if value not in taken]:
+            ranked.append((at, Task(None, task.reads, makes, task.seconds, is_fresh=False)))
+    makers = {value: at for at, (_, task) in enumerate(ranked) for value in task.makes}
+    followers = defaultdict(list)
+    blockers = []
+    for at, (_, task) in enumerate(ranked):
+        sources = {makers[value] for value in task.reads if value in makers}
+        blockers.append(len(sources))
+        for source in sources:
+            followers[source].append(at)
+    ready = sorted((rank, at) for at, (rank, _) in enumerate(ranked) if not blockers[at])
+    order = []
+    while ready:
+        _, at = heapq.heappop(ready)
+        order.append(ranked[at][1])
+        for follower in followers[at]:
+            blockers[follower] -= 1
+            if not blockers[follower]:
+                heapq.heappush(ready, (ranked[follower][0], follower))
+    return dataclasses.replace(program, tasks=order)

@@ -1,0 +1,300 @@
+"""An operator on deferred tensors is recorded, if its results can be foreseen and it changes nothing that is plain.
+
+All others run at once, on values that are computed for them. So a missing case costs memory, and never the answer.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast import _torch
+from abreast._fit.graph import Graph
+from abreast._fit.labels import LIKELIHOODS
+from abreast._fit.tensor import DeferredTensor, computed, rebind, rebind_to_plain, settled, wrap
+from abreast._fit.values import Cell, Node
+from abreast._fit.work import View, Work, describe
+from abreast._geometry import Window
+from abreast._memory.calls import leaves
+from abreast._memory.shapes import Made, mapped
+from abreast._rules.losses import MEAN, SUM, reduced_likelihood
+from abreast._rules.notation import named
+from abreast._rules.operators import Call, Operator, aten, operator_of
+from abreast._rules.reductions import HALF_PRECISION
+from abreast._split.layout import Element
+from abreast._split.tensor import is_ordinary
+from abreast._torch import modes
+
+_MOST_DESCRIPTIONS = 16384
+_described: dict[Hashable, Any] = {}
+_BY_VALUE = frozenset({int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format})
+_FILLS = {"empty": None, "zeros": 0, "ones": 1, "full": "fill_value"}
+_FACTORIES = {
+    packet: fill for name, fill in _FILLS.items() for packet in named(f"{name}_like new_{name} new_{name}_strided")
+}
+_RESETS_STORAGE = (aten.resize_, aten.resize_as_, aten.set_)
+_RANDOM = torch.Tag.nondeterministic_seeded
+# Their meta kernels differ from the real ones, or they keep state of their own.
+_UNFORESEEN = ("rnn", "log_sigmoid", "ctc_loss", "embedding_bag", "rrelu", "sparse", "nested", "pin_memory", "linalg")
+
+
+def dispatch(cls: type, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Any:
+    if not all(issubclass(kind, DeferredTensor) or kind is Tensor or kind is torch.nn.Parameter for kind in types):
+        return NotImplemented  # the other's own code will come back with plain tensors, or parts
+    with _torch.without_subclass_functions():
+        return _dispatch(operator_of(op), args, kwargs or {})
+
+
+DeferredTensor.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]
+
+
+def _dispatch(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if operator.composite_kernel is not None:  # these arrive whole in inference mode
+        return operator.composite_kernel(*args, **kwargs)
+    if operator.changes_shape and isinstance(args[0], DeferredTensor):
+        return _reshape_in_place(operator, args, kwargs)
+    tensors = [each for each in leaves([args, list(kwargs.values())]) if isinstance(each, Tensor)]
+    graphs = [cell.graph for each in tensors if (cell := _open_cell(each)) is not None]
+    if not graphs:
+        return _run_now(operator, args, kwargs, None)
+    graph = graphs[0]
+    if _torch.backward_id() >= 0 and (result := graph.in_backward(operator, args, kwargs)) is not None:
+        return result
+    if operator.is_view:
+        return _view(operator, args, kwargs) if _open_cell(args[0]) else _run_now(operator, args, kwargs, None)
+    return record(graph, operator, args, kwargs)
+
+
+def _open_cell(tensor: object) -> Cell | None:
+    return tensor.deferred_cell if isinstance(tensor, DeferredTensor) and not tensor.deferred_cell.is_settled else None
+
+
+def record(graph: Graph, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if kwargs.get("device") not in (None, graph.device) or kwargs.get("pin_memory") or _is_sparse(kwargs):
+        return _run_now(operator, args, kwargs, None)
+    if (spelled := _spelled(graph, operator, args, kwargs)) is not NotImplemented:
+        return spelled
+    return _record(graph, operator, args, kwargs)
+
+
+def _is_sparse(kwargs: Mapping[str, Any]) -> bool:
+    return kwargs.get("layout") not in (None, torch.strided)
+
+
+def _spelled(graph: Graph, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """In terms that leave fewer values waiting for one another, with the same bits."""
+    if operator.packet in _FACTORIES and not operator.has_out:
+        work = _work(graph, operator, args, kwargs)
+        if work is None:
+            return NotImplemented
+        made, fill = _blank(graph, work.results[0]), _FACTORIES[operator.packet]
+        return made if fill is None else made.fill_(Call(operator, args, kwargs).get(fill) if isinstance(fill, str) else fill)
+    if operator.op in LIKELIHOODS and args[3] == MEAN and args[0].dim() > 1:
+        call = Call(operator, args, kwargs)
+        if call.self.dtype in HALF_PRECISION or call.weight is not None:
+            return reduced_likelihood(call)
+        # Backward needs the count, which then does not wait for the model.
+        count = (call.target != call.ignore_index).sum(dtype=call.self.dtype)
+        return call.again(reduction=SUM)[0] / count, count
+    # A mask is drawn whole and at once, as it would have been. Only its bits are kept.
+    if operator.op is aten.bernoulli_.float and _open_cell(args[0]) and _torch.has_cpu_kernels(args[0]):
+        like = args[0].deferred_view
+        if args[0].dtype is not torch.bool and like.layout.extent == like.layout.nbytes:
+            mask = _blank(graph, View(Element(torch.bool, graph.device), like.window._replace(offset=0)))
+            return args[0].copy_(operator.kernel(mask, *args[1:], **kwargs))
+    if operator.op is aten.native_dropout.default and args[2] is not False and 0 < args[1] < 1:
+        like = View.of(args[0])
+        if like.layout.extent == like.layout.nbytes:
+            mask = _record(graph, operator, [_blank(graph, like), *args[1:]], kwargs)[1]
+            return aten.native_dropout_backward(args[0], mask, 1 / (1 - args[1])), mask
+    return NotImplemented
+
+
+def _blank(graph: Graph, view: View) -> Tensor:
+    return wrap(graph.cell(view.layout.extent + view.window.offset * view.itemsize, None), view)
+
+
+def _record(graph: Graph, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if operator.written and not (_open_cell(args[0]) and args[0].deferred_view.itemsize == _itemsize(args[0])):
+        return _run_now(operator, args, kwargs, None)
+    updated = operator.maybe_written if Call(operator, args, kwargs).get("training") else ()
+    readable = functools.partial(_readable, graph)
+    args = [settled(each) if name in updated else mapped(each, Tensor, readable) for name, each in zip(operator.names, args, strict=False)]
+    kwargs = {name: mapped(each, Tensor, readable) for name, each in kwargs.items()}
+    if (work := _work(graph, operator, args, kwargs)) is None:
+        return _run_now(operator, args, kwargs, graph)
+    row, reads = [*args, *kwargs.values()], []
+    for place in work.places:
+        tensor = place.get(row)
+        reads.append(tensor.deferred_cell.value if isinstance(tensor, DeferredTensor) else graph.root(tensor))
+        place.put(row, None)
+    sizes = [args[0].deferred_cell.nbytes] if work.writes_first else [view.layout.extent for view in work.results]
+    node = Node(work, row, reads, sizes)
+    values = node.values()
+    graph.tally.recorded_flops += work.flops
+    draws = _RANDOM in operator.op.tags and Call(operator, args, kwargs).get("dropout_p") != 0
+    node.is_gradient = _torch.backward_id() >= 0 and not torch.is_grad_enabled()
+    if draws:
+        cards = torch.cuda.default_generators
+        default = torch.default_generator if graph.device.type == "cpu" else cards[graph.device.index]
+        generator = kwargs.get("generator") or default
+        node.draws = generator, generator.get_state()
+    if work.writes_first:
+        args[0].deferred_cell.value = values[0]
+        result = args[0]
+    else:
+        made = iter(zip(values, work.results, strict=True))
+
+        def tensor_for(_: Made) -> Tensor:
+            value, view = next(made)
+            return wrap(graph.cell(value.nbytes, value), view)
+
+        result = mapped(work.form, Made, tensor_for)
+    if draws or work.updates_statistics:
+        node.has_effects = True
+        graph.read(values, is_for_effects=True)
+    return result
+
+
+def _itemsize(tensor: DeferredTensor) -> int:
+    """Of the type that the tensor's storage was made with."""
+    value = tensor.deferred_cell.value
+    if value is None or value.node is None:
+        return tensor.deferred_view.itemsize
+    at = next(at for at, each in enumerate(value.node.makes) if each() is value)
+    return value.node.work.results[at].itemsize
+
+
+def _readable(graph: Graph, tensor: Tensor) -> Tensor:
+    """As one of the graph's own tensors, or a plain one that the graph can read as it is now."""
+    if isinstance(tensor, DeferredTensor):
+        if not tensor.deferred_cell.is_settled and tensor.deferred_cell.graph is graph:
+            return tensor
+        tensor = settled(tensor)
+    if not is_ordinary(tensor):
+        return tensor
+    if tensor.is_conj() or tensor.is_neg() or not graph.can_read_later(tensor):
+        return tensor.resolve_conj().resolve_neg().clone()
+    return tensor
+
+
+def _describe(arguments: Any, key: list[Any]) -> None:
+    for value in arguments:
+        kind = type(value)
+        if kind in _BY_VALUE:
+            key.append(value)
+        elif kind is bool:
+            key.append((value,))
+        elif kind is list or kind is tuple:
+            key.append(list)
+            _describe(value, key)
+            key.append(tuple)
+        elif isinstance(value, DeferredTensor):
+            key.append(value.deferred_view)
+        elif isinstance(value, Tensor):
+            key.append(View.of(value) if is_ordinary(value) else Tensor)
+        else:
+            key.append(kind)
+
+
+def _cached(operator: Operator, args: Any, kwargs: Mapping[str, Any], extra: Any, make: Callable[[list[Any]], Any]) -> Any:
+    description = [operator, extra, torch.get_default_dtype(), *kwargs]
+    _describe([*args, *kwargs.values()], description)
+    key = tuple(description)
+    if key not in _described:
+        if len(_described) >= _MOST_DESCRIPTIONS:
+            _described.clear()
+        _described[key] = make(description)
+    return _described[key]
+
+
+def _work(graph: Graph, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Work | None:
+    def make(description: list[Any]) -> Work | None:
+        views = [each for each in description if isinstance(each, View)]
+        is_here = all(view.element.device == graph.device or not view.window.size for view in views)
+        if not is_here or any(each is Tensor for each in description) or not _can_wait(operator):
+            return None
+        return describe(operator, args, kwargs, graph.device, graph.room.card)
+
+    is_random = bool(kwargs.get("dropout_p") or (_RANDOM in operator.op.tags and Call(operator, args, kwargs).get("dropout_p")))
+    work: Work | None = _cached(operator, args, kwargs, (graph.device, graph.room.card, is_random), make)
+    return work
+
+
+def _can_wait(operator: Operator) -> bool:
+    if operator.op.namespace not in ("aten", "abreast") or operator.has_out:
+        return False
+    if operator.written and (operator.written != {operator.names[0]} or not operator.returns_first):
+        return False
+    if torch.Tag.data_dependent_output in operator.op.tags or any(each in operator.name for each in _UNFORESEEN):
+        return False
+    return torch.Tag.dynamic_output_shape not in operator.op.tags or operator.op is aten.index.Tensor
+
+
+def _run_now(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], goes_on_in: Graph | None) -> Any:
+    """Its results are deferred tensors too if a graph is given, so that what is made from them can be recorded."""
+    given = {**dict(zip(operator.names, args, strict=False)), **kwargs}
+    deferred = [each for each in leaves(list(given.values())) if isinstance(each, DeferredTensor)]
+    missing = [cell for each in deferred if (cell := _open_cell(each)) is not None and cell.value is not None]
+    for graph in {cell.graph for cell in missing}:
+        values = [cell.value for cell in missing if cell.graph is graph]
+        graph.read(values, spare=max(cell.nbytes for cell in missing) * (goes_on_in is not None))
+    # Someone else's operator may keep its arguments, and write to them unannounced, as collectives do.
+    is_foreign = operator.op.namespace not in ("aten", "abreast") or operator.is_view or operator.changes_shape
+    originals: dict[int, Tensor] = {}
+
+    def plain(name: str, tensor: DeferredTensor) -> Tensor:
+        is_written = is_foreign or name in operator.written or name in operator.maybe_written
+        result: Tensor = settled(tensor) if is_written else computed(tensor)
+        originals[id(result)] = tensor
+        return result
+
+    row = [mapped(value, DeferredTensor, lambda each, name=name: plain(name, each)) for name, value in given.items()]  # type: ignore[misc]
+    result = operator.kernel(*row[: len(args)], **dict(zip(kwargs, row[len(args) :], strict=True)))
+    sources = {id(modes.storage_of(each)) for each in leaves(row) if isinstance(each, Tensor)} if goes_on_in else set()
+
+    def returned(tensor: Tensor) -> Tensor:
+        if (original := originals.get(id(tensor))) is not None and operator.written:
+            if original.shape != tensor.shape:  # by `out=`
+                rebind_to_plain(original, tensor)  # type: ignore[arg-type]
+            return original
+        if goes_on_in is None or is_foreign or operator.written or not is_ordinary(tensor):
+            return tensor
+        if tensor.device != goes_on_in.device or not tensor.is_floating_point() or id(modes.storage_of(tensor)) in sources:
+            return tensor
+        sources.add(id(modes.storage_of(tensor)))
+        value = goes_on_in.holding(tensor.as_strided((0,), (1,), 0))
+        return wrap(goes_on_in.cell(value.nbytes, value), View.of(tensor))
+
+    return mapped(result, Tensor, returned)
+
+
+def _view(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    base = args[0]
+    cell = base.deferred_cell
+
+    def make(_: object) -> Any:
+        element, window = base.deferred_view
+        meta = torch.empty(0, dtype=element.dtype, device="meta")
+        meta.set_(torch.UntypedStorage(cell.nbytes, device="meta"), window.offset, window.size, window.stride)
+        _torch.set_lazy_bits(meta, element.conjugate, element.negative)
+        views = operator.plain_view(meta, *mapped(list(args[1:]), Tensor, lambda each: each.to("meta")), **kwargs)
+        return mapped(views, Tensor, lambda each: View(Element.of(each)._replace(device=element.device), Window.of(each)))
+
+    views = _cached(operator, args, kwargs, cell.nbytes, make)
+    # A view shares its base's version counter, which only tensors made outside inference mode have.
+    if base.is_inference() is not torch.is_inference_mode_enabled():
+        with torch.inference_mode(base.is_inference()):
+            return mapped(views, View, lambda view: wrap(cell, view, base))
+    return mapped(views, View, lambda view: wrap(cell, view, base))
+
+
+def _reshape_in_place(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
+    tensor: DeferredTensor = args[0]
+    if operator.packet in _RESETS_STORAGE:
+        rebind_to_plain(tensor, operator.kernel(*mapped(list(args), DeferredTensor, settled), **kwargs))
+    else:
+        rebind(tensor, _view(operator, args, kwargs))
+    return tensor

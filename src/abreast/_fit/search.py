@@ -1,0 +1,145 @@
+"""The cheapest schedule that fits.
+
+A candidate names the largest value that may be whole. Larger ones are hidden in passes, what is left is recomputed or
+offloaded where it must be, and each pass gets the fewest chunks that fit beside what is held when it runs. A chunk is a
+program too, so where even one row is too large, it is searched in the same way.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from abreast._fit.passes import Body, Pass, with_passes
+from abreast._fit.program import Program, Schedule, Task, plainly
+from abreast._fit.recomputation import TASTES, with_recomputation
+from abreast._fit.regions import Finder
+
+_MOST_THRESHOLDS = 4
+_MOST_NESTING = 2
+_SHARES_FOR_PASSES = 1 / 16, 1 / 4, 1 / 2  # of the room, where recomputation would otherwise fill it
+_SHARE_KEPT_BETWEEN_PASSES = 1 / 16
+_GOOD_ENOUGH = 1.03  # times the least that the program can cost
+
+
+class Chunks(NamedTuple):
+    """Of one size."""
+
+    rows: int
+    count: int
+    body: Body
+    schedule: Schedule
+
+
+class Search:
+    def __init__(self, program: Program, *, offloads: bool, nesting: int = 0) -> None:
+        self._program, self._offloads, self._nesting = program, offloads, nesting
+        self.plain = plainly(program)
+        self._inner: dict[tuple[Pass, int], Search] = {}
+
+    def within(self, room: int, spare: int = 0, *, takes_any: bool = False) -> Schedule | None:
+        """`spare` bytes are left free at the end, if they can be."""
+        if self.plain.peak <= room and self.plain.held_at_end <= room - spare:
+            return self.plain
+        if sum(self._program.sizes[value] for value in self._program.required) > room:
+            return None
+        best, least = None, math.inf
+        enough = math.inf if takes_any else _GOOD_ENOUGH * self._cost(self.plain)
+        for offloads in (False, True)[: 1 + self._offloads]:
+            for program in self._candidates(room):
+                if program.seconds(program.ancestry(program.required, program.resident)) >= least:
+                    continue
+                for schedule in self._schedules(program, room, spare, offloads):
+                    if self._cost(schedule) < least and self._add_chunks(schedule, room, takes_any):
+                        best, least = min((best, least), (schedule, self._cost(schedule)), key=lambda each: each[1])
+                    if best is not None and least <= enough:
+                        return best
+            if best is not None and least <= 2 * self._cost(self.plain):
+                break
+        return best
+
+    def least_room(self, known_to_fail: int) -> int:
+        """To within 5%."""
+        low, high = max(known_to_fail, 1), self.plain.peak
+        while high > 1.05 * low:
+            middle = int(math.sqrt(low * high))
+            low, high = (middle, high) if self.within(middle, takes_any=True) is None else (low, middle)
+        return high
+
+    def _cost(self, schedule: Schedule) -> float:
+        """With that of recomputing what the script holds, since its backward will ask for that."""
+        program = self._program
+        return schedule.seconds + program.seconds(program.ancestry(program.hoped, schedule.kept))
+
+    def _candidates(self, room: int) -> Iterator[Program]:
+        program, finder = self._program, Finder(self._program)
+        sizes = sorted({program.sizes[value] for at in finder.relevant for value in program.tasks[at].makes})
+        thresholds = sizes[-1:]
+        for size in reversed(sizes):
+            if size <= thresholds[-1] * 0.75 and size <= room // 2 and len(thresholds) < _MOST_THRESHOLDS:
+                thresholds.append(size)
+        seen = []
+        for largest in [0, *thresholds]:
+            regions = finder.regions(largest, room // 16) if self._nesting < _MOST_NESTING else []
+            if (members := [region.members.keys() for region in regions]) not in seen:
+                seen.append(members)
+                allowance = int(room * _SHARE_KEPT_BETWEEN_PASSES)
+                yield with_passes(program, finder, regions, largest, allowance) if regions else program
+        if [] not in seen:
+            yield program
+
+    def _schedules(self, program: Program, room: int, spare: int, offloads: bool) -> Iterator[Schedule]:
+        plain = plainly(program)
+        plain.is_plain = False
+        if plain.peak <= room and plain.held_at_end <= room - spare:
+            yield plain
+            if plain.peak <= room // 2:
+                return
+        has_passes = any(isinstance(task.action, Pass) for task in program.tasks)
+        for share in _SHARES_FOR_PASSES[: None if has_passes else 1]:
+            roomy = dataclasses.replace(program, tasks=[self._with_room(task, int(room * share)) for task in program.tasks])
+            tastes = TASTES[: 1 if share > _SHARES_FOR_PASSES[1] else None]
+            played = (with_recomputation(roomy, room, spare, taste._replace(offloads=offloads)) for taste in tastes)
+            if (best := min(filter(None, played), key=self._cost, default=None)) is None:
+                return
+            yield best
+
+    def _with_room(self, task: Task, room: int) -> Task:
+        if not isinstance(task.action, Pass):
+            return task
+        return dataclasses.replace(task, scratch=task.scratch + min(room, self._search(task.action, task.action.length).plain.peak))
+
+    def _search(self, of: Pass, rows: int) -> "Search":
+        if (of, rows) not in self._inner:
+            self._inner[of, rows] = Search(of.body(rows).program, offloads=self._offloads, nesting=self._nesting + 1)
+        return self._inner[of, rows]
+
+    def _add_chunks(self, schedule: Schedule, room: int, takes_any: bool) -> bool:
+        peaks = [schedule.held_at_end]
+        for at, step in enumerate(schedule.steps):
+            of, scratch = step.task.action, step.task.scratch
+            if isinstance(of, Pass):
+                if not (chunks := self._chunks(of, room - step.held - of.scratch, takes_any)):
+                    return False
+                schedule.passes[at] = chunks
+                schedule.seconds += sum(each.count * each.schedule.seconds for each in chunks) - of.seconds
+                scratch = of.scratch + max(each.schedule.peak for each in chunks)
+            peaks.append(step.held + scratch)
+        schedule.peak = max(peaks)
+        return True
+
+    def _chunks(self, of: Pass, room: int, takes_any: bool) -> list[Chunks]:
+        one, whole = (self._search(of, rows).plain.peak for rows in (1, of.length))
+        rows = of.length if whole <= room else max(1 + (of.length - 1) * (room - one) // max(whole - one, 1), 1)
+        while True:
+            rows = -(-of.length // -(-of.length // rows))  # as many chunks, more evenly
+            if rows == 1 or self._search(of, rows).plain.peak <= room:
+                break
+            rows -= 1
+        found = []
+        for each, count in ((rows, of.length // rows), (of.length % rows, 1)):
+            if each:
+                if (schedule := self._search(of, each).within(room, takes_any=takes_any)) is None:
+                    return []
+                found.append(Chunks(each, count, of.body(each), schedule))
+        return found

@@ -1,0 +1,140 @@
+"""When recorded calls are run: when the script reads a value, and when backward ends."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from abreast import _torch
+from abreast._fit.graph import Graph, NoRoom
+from abreast._fit.room import Room
+from abreast._fit.tally import Tally
+from abreast._fit.tensor import DeferredTensor, settled
+from abreast._fit.values import Value
+from abreast._report.plan import Choice
+from abreast._rules.operators import Operator, aten
+from abreast._torch import deferring
+
+_SMALL_SHARE = 1 / 16  # of the budget, which the script's own results may take
+
+
+class Steps(Graph):
+    def __init__(self, room: Room, ended: Callable[["Steps", Choice, bool], None], refuse: Callable[["Steps", Choice], NoReturn]) -> None:
+        """`ended` is told of each step, and whether it had a backward pass. `refuse` is told the least that one needs."""
+        super().__init__(room)
+        self._ended, self._refuse = ended, refuse
+        self._backwards: set[int] = set()
+        self._leaves: dict[int, Tensor] = {}
+        self._set_aside: dict[int, tuple[Tensor, Tensor]] = {}  # a leaf's plain `.grad`, and what stands in for it
+
+    def read(self, values: Sequence[Value], spare: int = 0, *, is_for_effects: bool = False) -> None:
+        if any(value.memory is None for value in values) or self.held_bytes() + spare > self.room.aim:
+            # The gradients so far need what backward has let go of, and will never be cheaper.
+            in_backward = _torch.backward_id() >= 0 and not is_for_effects
+            self._compute_one_of([[*values, *(self._gradients() if in_backward else ())]], spare)
+
+    def _gradients(self) -> list[Value]:
+        return [value for value in self.live_values() if value.node is not None and value.node.is_gradient]
+
+    def _compute_one_of(self, options: Sequence[Sequence[Value]], spare: int) -> None:
+        for required in options:
+            try:
+                return self.compute(required, spare)
+            except NoRoom as error:
+                search, room, held = error.search, error.room, error.held
+        self._give_up(held + search.least_room(room), held + search.plain.peak)
+
+    def _give_up(self, least: int, plain_peak: int) -> NoReturn:
+        room = self.room
+        least = max(least, room.lasting_bytes + room.optimizer_temporaries)
+        self.tally = Tally()
+        self._refuse(self, Choice(room.budget, max(plain_peak, least), room.budget_for(least), fits=False))
+
+    def in_backward(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
+        """Notices backward's progress. Returns the operator's result if it has dealt with it."""
+        if torch.is_grad_enabled():  # a recomputation, or a gradient that is itself to be differentiated
+            return None
+        if (number := _torch.backward_id()) not in self._backwards:
+            self._backwards.add(number)
+            keeps_graph = deferring.keeps_graph()
+            _torch.at_end_of_backward(lambda: self._end_backward(number, keeps_graph))
+        if type(node := _torch.running_node()) is not _torch.AccumulateGrad:
+            return None
+        leaf = self._leaves[id(node.variable)] = node.variable
+        adds_to_plain = operator.op is aten.add_.Tensor and type(args[0]) is Tensor and args[0] is leaf.grad
+        if not adds_to_plain or kwargs or _torch.has_gradient_hooks(leaf):
+            return None
+        leaf.grad = stand_in = args[0] + args[1]
+        self._set_aside[id(leaf)] = args[0], stand_in
+        return args[0]  # type: ignore[no-any-return]
+
+    def _end_backward(self, number: int, keeps_graph: bool) -> None:
+        self._backwards.discard(number)
+        if _torch.running_node() is not None and self._backwards:  # it ran inside another, as a checkpoint's can
+            return
+        self._backwards.clear()
+        leaves, set_aside, self._leaves, self._set_aside = self._leaves, self._set_aside, {}, {}
+        self._finish(self._gradients(), settles_all=not keeps_graph)
+        for key, leaf in leaves.items():
+            if isinstance(gradient := leaf.grad, DeferredTensor) and not gradient.requires_grad:
+                before, stand_in = set_aside.get(key, (None, None))
+                plain = settled(gradient)
+                leaf.grad = before.copy_(plain) if before is not None and stand_in is gradient else plain.detach()
+        del leaves, set_aside
+        gradient = stand_in = plain = None
+        self._check_optimizer()
+        self._end(has_backward=True)
+
+    def end_inference(self, outputs: Sequence[Tensor]) -> None:
+        """No backward will follow these results of a model."""
+        cells = [each.deferred_cell for each in outputs if isinstance(each, DeferredTensor)]
+        cells = [cell for cell in cells if cell.graph is self and not cell.is_settled]
+        self._compute_one_of([[cell.value for cell in cells if cell.value is not None]], 0)
+        for cell in dict.fromkeys(cells):
+            self.settle(cell)
+        if not self.cells:
+            self._end(has_backward=False)
+
+    def _finish(self, gradients: list[Value], *, settles_all: bool) -> None:
+        """What the script still holds is computed too, unless it is larger than the weights that it would need.
+
+        Such a value stays recorded, and the optimizer's step then leaves it a copy of the old weights.
+        """
+        self.held_bytes()  # so that the budget is known
+        allowance = self.room.aim * _SMALL_SHARE + self.root_bytes() * settles_all
+        others = sorted(set(self.live_values()).difference(gradients), key=lambda value: (value.nbytes, value.node and value.node.serial))
+        small = [value for value in others if (allowance := allowance - value.nbytes) >= 0]
+        tiny = [value for value in small if value.nbytes <= self.room.aim * _SMALL_SHARE**3]
+        options = [[*gradients, *small], *[[*gradients, *tiny]] * (len(tiny) < len(small))]
+        self._compute_one_of(options, self.room.optimizer_temporaries)
+        if settles_all and self.tally.is_plain and (rest := [each for each in others if each.memory is None]):
+            if self.held_bytes() + 2 * sum(each.nbytes for each in rest) < self.room.aim:
+                self._compute_one_of([rest], 0)
+        settles_all &= all(value.memory is not None for value in others)
+        chosen = {*gradients, *small}
+        cells = [
+            cell
+            for cell in list(self.cells)
+            if cell.value is not None
+            and cell.value.memory is not None
+            and (settles_all or cell.value in chosen or cell.value.node is None)
+        ]
+        for values in (chosen, gradients, others, small, tiny, options):
+            values.clear()
+        for cell in cells:
+            self.settle(cell)
+
+    def _check_optimizer(self) -> None:
+        room = self.room
+        if room.future_state:
+            room.look_again(surely=True)
+        stale = min(self.root_bytes(), room.weight_bytes)
+        needed = self.held_bytes() + room.optimizer_temporaries + stale
+        self.tally.peak, self.tally.plain_peak = max(self.tally.peak, needed), max(self.tally.plain_peak, needed)
+        if room.future_state and needed > room.budget:
+            self._give_up(needed, self.tally.plain_peak)
+
+    def _end(self, *, has_backward: bool) -> None:
+        tally, self.tally = self.tally, Tally()
+        self._ended(self, tally.choice(self.room.budget), has_backward)

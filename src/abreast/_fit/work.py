@@ -1,0 +1,185 @@
+"""An operator's call, with layouts in place of its tensors: what it makes, what it costs, and how to run it."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from abreast import _torch
+from abreast._fit.labels import Labelling, labelling_of
+from abreast._geometry import Window, conventional
+from abreast._memory import calls, trace
+from abreast._memory.cards import Card
+from abreast._memory.scratch import scratch_of
+from abreast._memory.shapes import Given, Made, mapped, results_of
+from abreast._rules.operators import Call, Operator, aten
+from abreast._split.layout import Element
+from abreast._split.plans.operands import Place, operands_of
+
+_NORMS = (aten.native_layer_norm, aten.native_group_norm, aten.native_batch_norm)
+
+
+class Rates(NamedTuple):
+    """Of a typical device. The search depends only on their proportions."""
+
+    flops: float
+    bytes: float
+    operators: float
+
+
+CPU_RATES, CARD_RATES = Rates(5e10, 8e9, 3e4), Rates(3e13, 6e11, 5e4)
+
+
+def rates_of(card: Card) -> Rates:
+    return CPU_RATES if card.is_cpu else CARD_RATES
+
+
+class View(NamedTuple):
+    """How a tensor reads its storage."""
+
+    element: Element
+    window: Window
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "View":
+        return cls(Element.of(tensor), Window.of(tensor))
+
+    @property
+    def layout(self) -> trace.Layout:
+        return trace.Layout(self.element.dtype, self.window.size, self.window.stride)
+
+    @property
+    def itemsize(self) -> int:
+        return self.element.dtype.itemsize
+
+    def over(self, memory: Tensor) -> Tensor:
+        return memory if hasattr(memory, "abreast_is_opaque") else self.element.view(memory, self.window)
+
+    def blank(self, nbytes: int) -> Tensor:
+        return torch.empty(nbytes // self.itemsize, dtype=self.element.dtype, device=self.element.device)
+
+
+@dataclass(eq=False)
+class Work:
+    operator: Operator
+    card: Card
+    names: list[str]  # of the arguments that are given
+    keywords: list[str]
+    places: list[Place]  # of its tensors
+    views: Sequence[View]
+    results: Sequence[View]
+    form: Any  # the operator's result, with `Made` in place of each tensor
+    writes_first: bool  # its result is then its first argument
+    arguments: Mapping[str, Any]  # by name, with layouts
+    flops: float
+    labelling: Labelling | None
+    updates_statistics: bool  # which are not among its `places`
+    sizes: Sequence[tuple[Place, Any]] = ()  # arguments that a chunk has changed
+    share: float = 1  # of a mean's terms, which this chunk has
+    is_chunk: bool = False
+    scratch: int = field(init=False)
+    seconds: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        row = [self.arguments[name] for name in self.names]
+        for place, value in (*zip(self.places, (view.layout for view in self.views), strict=True), *self.sizes):
+            place.put(row, value)
+        arguments = {name: tuple(each) if type(each) is list else each for name, each in zip(self.names, row, strict=True)}
+        results = tuple(view.layout for view in self.results)
+        held, passing = scratch_of(trace.Call(str(self.operator.op), arguments, results), self.card)
+        self.arguments = arguments
+        self.scratch = sum(held) + max(passing, default=0) * (2 if self.labelling and self.labelling.is_mean else 1)
+        moved = sum(min(view.layout.nbytes, view.layout.extent) for view in (*self.views, *self.results))
+        rates = rates_of(self.card)
+        self.seconds = 1 / rates.operators + self.flops / rates.flops + (moved + self.scratch) / rates.bytes
+
+    def chunk(
+        self, views: Sequence[View], results: Sequence[View], label: Hashable, rows: int, of: int, is_mean: bool
+    ) -> "Work":
+        assert self.labelling is not None
+        sizes = dict(self.sizes)
+        for name, labels in self.labelling.sizes.items():
+            if label in labels:
+                size, axis = self.arguments[name], labels.index(label)
+                sizes[Place(self.names.index(name))] = (
+                    size // of * rows
+                    if isinstance(size, int)
+                    else [each // of * rows if at == axis else each for at, each in enumerate(size)]
+                )
+        changes: dict[str, Any] = {"views": views, "results": results, "sizes": list(sizes.items()), "is_chunk": True}
+        share = self.share * rows / of if is_mean else self.share
+        return dataclasses.replace(self, flops=self.flops * rows / of, share=share, **changes)
+
+    def run(self, row: Sequence[Any], memories: Sequence[Tensor]) -> list[Tensor]:
+        """`row` has the call's other arguments. Each result's memory is laid out as `results` says."""
+        row = list(row)
+        for place, view, memory in zip(self.places, self.views, memories, strict=True):
+            tensor = view.over(memory)
+            # One row can pass for channels-last by one of torch's tests and not by another.
+            place.put(row, conventional(tensor) if self.is_chunk and view.window.size[:1] == (1,) else tensor)
+        for place, size in self.sizes:
+            place.put(row, size)
+        count = len(row) - len(self.keywords)
+        result = self.operator.kernel(*row[:count], **dict(zip(self.keywords, row[count:], strict=True)))
+        if self.writes_first:
+            return [memories[0]]
+        made = [each for each, form in zip(calls.leaves(result), self._leaves, strict=True) if isinstance(form, Made)]
+        made = list(map(_conformed, made, self.results))
+        return made if self.share == 1 else [each.mul_(self.share) for each in made]
+
+    @functools.cached_property
+    def _leaves(self) -> list[Any]:
+        return calls.leaves(self.form)
+
+
+def _conformed(result: Tensor | None, view: View) -> Tensor:
+    """Meta kernels do not always foresee a real kernel's strides."""
+    size, stride, _ = view.window
+    if result is None:
+        return view.blank(view.layout.extent)
+    if result.shape != size:  # such as a kernel's seeds, which only its backward reads
+        result.abreast_is_opaque = True  # type: ignore[attr-defined]
+        return result
+    if not size:
+        return result.clone()  # a mean loss lies in the storage that the unreduced loss had
+    if result.dtype is view.element.dtype and not result.is_conj() and not result.is_neg():
+        if result.stride() == stride or all(n == 1 or a == b for n, a, b in zip(size, stride, result.stride(), strict=True)):
+            return result
+    return result.new_empty_strided(size, stride, dtype=view.element.dtype).copy_(result)
+
+
+def describe(
+    operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device, card: Card
+) -> Work | None:
+    """None if the call's results cannot be foreseen."""
+    names, row = [*operator.names[: len(args)], *kwargs], [*args, *kwargs.values()]
+    updated = operator.maybe_written if Call(operator, args, kwargs).get("training") else set()
+    operands = list(operands_of(names, row))
+    places = [operand.place for operand in operands if operand.name not in updated]
+    tensors = [place.get(row) for place in places]
+    views = list(map(View.of, tensors))
+    on_meta = mapped(row, Tensor, lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"))
+    args, kwargs = on_meta[: len(args)], dict(zip(kwargs, on_meta[len(args) :], strict=True))
+    try:
+        form = results_of(operator.op, args, kwargs)
+    except Exception:  # the real kernel will say what is wrong, if anything is
+        return None
+    writes_first = bool(operator.written)
+    made = [each for each in calls.leaves(form) if isinstance(each, Made)]
+    if not writes_first and (not made or any(isinstance(each, Given) for each in calls.leaves(form))):
+        return None
+    results = [View(Element(each.layout.dtype, device), Window(*each.layout[1:])) for each in made]
+    if operator.packet in _NORMS and _torch.has_cpu_kernels(tensors[0]):
+        # The CPU keeps statistics in the type of the parameters, and meta kernels follow CUDA.
+        like = Element(tensors[min(1, len(tensors) - 1)].dtype, device)
+        results[1:] = [each._replace(element=like) for each in results[1:]]
+    call = calls.describe(operator.op, args, kwargs, form, card).call
+    is_made = [True] if writes_first else [isinstance(each, Made) for each in calls.leaves(form)]
+    labelling = labelling_of(operator, args, kwargs, is_made)
+    results = views[:1] if writes_first else results
+    how = form, writes_first, call.arguments, call.flops, labelling, len(places) < len(operands)
+    return Work(operator, card, names, list(kwargs), places, views, results, *how)

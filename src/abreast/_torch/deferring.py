@@ -1,0 +1,28 @@
+"""The private torch APIs by which operators are recorded and run later."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast import _torch
+
+_C: Any = torch._C
+
+address_of: Callable[[Tensor], int] = _C._data_address  # of its storage. Unlike `data_ptr`, it is no request to write.
+lazy_clone: Callable[[Tensor], Tensor] = torch._lazy_clone
+keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+configure_allocator: Callable[[str], None] = _C._accelerator_setAllocatorSettings
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+@contextmanager
+def as_in_a_kernel() -> Iterator[None]:
+    """Operators run as they are given, whatever the caller has turned on."""
+    with _torch.beneath_autograd(), _C._DisableAutocast(), _torch.not_intercepting(), torch.no_grad():
+        yield
