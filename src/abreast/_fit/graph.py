@@ -14,6 +14,7 @@ from abreast._fit.room import Room
 from abreast._fit.search import Search
 from abreast._fit.tally import Tally
 from abreast._fit.values import Cell, Node, Value, can_snapshot, is_lendable, snapshot
+from abreast._fit.work import Work
 from abreast._simulated import seeing_cards
 from abreast._torch import deferring, modes
 
@@ -32,7 +33,8 @@ class _Numbered:
 
     def __init__(self, required: Sequence[Value], live: Sequence[Value], *, stops_at_memory: bool) -> None:
         found: set[Node] = set()
-        waiting: list[Value | None] = [*required] if stops_at_memory else [*required, *live]
+        waiting: list[Value | None] = [*required, *live]
+        frontier: dict[Value, None] = {}
         while waiting:
             value = waiting.pop()
             if value is None or value.node is None or value.node in found:
@@ -40,6 +42,8 @@ class _Numbered:
             if value.memory is None or not stops_at_memory:
                 found.add(value.node)
                 waiting += value.node.reads
+            else:
+                frontier[value] = None
         self.nodes = sorted(found, key=lambda node: node.serial)
         self.values: list[Value | None] = []
         numbers: dict[Value | None, int] = {None: BLANK}
@@ -53,6 +57,9 @@ class _Numbered:
             sizes.append(nbytes)
             return len(sizes) - 1
 
+        for value in frontier:
+            if value.node not in found:
+                tasks.append(Task(None, (), [number(value, value.nbytes)], 0, is_fresh=False))
         for at, node in enumerate(self.nodes):
             reads = tuple(numbers[value] if value in numbers else number(value, 0) for value in node.reads)
             made = [each() for each in node.makes]
@@ -130,15 +137,14 @@ class Graph:
             seeing_cards(self._compute)(required, spare)
 
     def _compute(self, required: Sequence[Value], spare: int) -> None:
-        live, held = self.live_values(), self.held_bytes()
-        spare = max(spare, int(self.room.aim * _SPARE))
+        live = self.live_values()
         numbered = _Numbered(required, live, stops_at_memory=True)
-        schedule, fixed = plainly(numbered.program), held - numbered.resident_bytes
+        self._drop_all_but(numbered.values)
+        schedule, fixed = plainly(numbered.program), self.held_bytes() - numbered.resident_bytes
+        spare = max(spare, int(self.room.aim * _SPARE))
         plain_peak = schedule.peak
         if fixed + max(schedule.peak, schedule.held_at_end + spare) > self.room.aim:
             numbered = _Numbered(required, live, stops_at_memory=False)
-            self._drop_all_but(numbered.values)
-            fixed = self.held_bytes() - numbered.resident_bytes
             schedule, plain_peak = self._schedule(numbered, fixed, spare)
         self.tally.add(schedule, fixed, plain_peak)
         self.room.expect(fixed + plain_peak)
@@ -177,7 +183,12 @@ class Graph:
             assert value is not None
             value.memory = None
             self._holding.remove(value)
-        execute(schedule, memory, lambda at, work, given: nodes[at].run(work, given))
+
+        def run(at: int, work: Work, given: list[Tensor]) -> list[Tensor]:
+            self.tally.ran(nodes[at], work)
+            return nodes[at].run(work, given)
+
+        execute(schedule, memory, run)
         for at in schedule.kept:
             if (value := values[at]) is not None:
                 value.memory = memory[at]

@@ -70,7 +70,6 @@ class Pass:
             [aten._softmax, aten._safe_softmax, aten._softmax_backward_data, aten.exp]
         )
         self.is_attention &= names.isdisjoint([aten.convolution, aten.addmm, aten.native_layer_norm, aten.embedding])
-        self.is_lone = len(members) == 1
         # Half-precision sums are added up in a wider type.
         self.scratch = sum(
             each.nbytes * summed_as(each.view.element.dtype).itemsize // each.view.itemsize

@@ -98,6 +98,7 @@ def plainly(program: Program) -> Schedule:
     """As the script would have run."""
     order = [program.tasks[at] for at in program.ancestry(program.required, program.resident)]
     present = program.resident.union(*(task.makes for task in order))
-    schedule = Schedule(program, order, [*program.required, *(each for each in program.hoped if each in present)])
+    sources = [value for at in program.ancestry(program.hoped, present) for value in program.tasks[at].reads]
+    schedule = Schedule(program, order, present.intersection([*program.required, *program.hoped, *sources]))
     schedule.is_plain = True
     return schedule

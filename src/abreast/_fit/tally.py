@@ -1,7 +1,9 @@
 """What was done to fit one step."""
 
 from abreast._fit.passes import Pass
-from abreast._fit.program import Kernel, Move, Schedule
+from abreast._fit.program import Move, Schedule
+from abreast._fit.values import Node
+from abreast._fit.work import Work
 from abreast._report.plan import Choice
 
 
@@ -10,7 +12,7 @@ class Tally:
         self.is_plain = True
         self.recorded_flops = 0.0
         self.peak = self.plain_peak = 0
-        self._flops = 0.0
+        self._flops = 0.0  # of recomputation
         self._chunks = self._attention_chunks = self._divided = self._recomputed = self._offloaded = 0
 
     def add(self, schedule: Schedule, fixed: int, plain_peak: int) -> None:
@@ -18,23 +20,22 @@ class Tally:
         self.peak, self.plain_peak = max(self.peak, fixed + schedule.peak), max(self.plain_peak, fixed + plain_peak)
         self._count(schedule, 1, 1)
 
+    def ran(self, node: Node, work: Work) -> None:
+        if node.runs + work.fraction / 2 > 1:
+            self._flops += work.flops
+            self._recomputed += int(work.fraction * sum(node.sizes)) * (not work.writes_first)
+
     def _count(self, schedule: Schedule, times: int, chunks: int) -> None:
         """The schedule runs `times` times, within loops of `chunks` in all."""
-        seen = set()
         for at, step in enumerate(schedule.steps):
-            task, action = step.task, step.task.action
-            if isinstance(action, Kernel):
-                self._flops += times * action.work.flops
-                if action in seen or not task.is_fresh:
-                    self._recomputed += times * sum(schedule.sizes[value] for value in task.makes)
-                seen.add(action)
-            elif isinstance(action, Move):
+            action = step.task.action
+            if isinstance(action, Move):
                 self._offloaded += times * action.nbytes * action.to_host
             elif isinstance(action, Pass):
                 count = sum(each.count for each in schedule.passes[at])
                 if action.is_attention:
                     self._attention_chunks = max(self._attention_chunks, chunks * count * (count > 1))
-                elif action.is_lone or chunks > 1:
+                elif action.seconds < schedule.seconds / 8 or chunks > 1:
                     self._divided += count > 1
                 else:
                     self._chunks = max(self._chunks, count * (count > 1))
@@ -42,7 +43,7 @@ class Tally:
                     self._count(each.schedule, times * each.count, chunks * count)
 
     def choice(self, budget: int) -> Choice:
-        extra = max(self._flops / self.recorded_flops - 1, 0) if self.recorded_flops else 0
+        extra = self._flops / self.recorded_flops if self.recorded_flops else 0
         return Choice(
             budget_bytes=budget,
             plain_peak_bytes=self.plain_peak,

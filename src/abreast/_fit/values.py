@@ -32,16 +32,20 @@ class Value:
 class Node:
     """A recorded call. It holds what it reads, and is held by what it makes."""
 
-    __slots__ = ("draws", "has_effects", "is_fresh", "is_gradient", "line", "makes", "reads", "row", "serial", "sizes", "work")  # fmt: skip
+    __slots__ = ("draws", "has_effects", "is_gradient", "line", "makes", "reads", "row", "runs", "serial", "sizes", "work")  # fmt: skip
 
     def __init__(self, work: Work, row: list[Any], reads: Sequence[Value | None], sizes: Sequence[int]) -> None:
         self.work, self.row, self.reads, self.sizes = work, row, reads, sizes
         self.makes: list[weakref.ref[Value]] = []
         self.serial, self.line = next(_serials), user_line()
-        self.is_fresh = True
+        self.runs = 0.0  # a chunk counts for its share
         self.is_gradient = False
         self.has_effects = False  # its first run draws numbers or updates statistics, and so cannot wait
         self.draws: tuple[torch.Generator, Tensor] | None = None  # and the generator's state before
+
+    @property
+    def is_fresh(self) -> bool:
+        return not self.runs
 
     def values(self) -> list[Value]:
         made = [Value(self, nbytes) for nbytes in self.sizes]
@@ -66,7 +70,7 @@ class Node:
                 None if name in work.operator.maybe_written else each
                 for name, each in zip(work.names, self.row, strict=True)
             ]
-        self.is_fresh = False
+        self.runs += work.fraction
         return results
 
     @contextmanager

@@ -80,7 +80,7 @@ class Work:
     updates_statistics: bool  # which are not among its `places`
     sizes: Sequence[tuple[Place, Any]] = ()  # arguments that a chunk has changed
     share: float = 1  # of a mean's terms, which this chunk has
-    is_chunk: bool = False
+    fraction: float = 1  # of the call's rows
     scratch: int = field(init=False)
     seconds: float = field(init=False)
 
@@ -110,9 +110,9 @@ class Work:
                     if isinstance(size, int)
                     else [each // of * rows if at == axis else each for at, each in enumerate(size)]
                 )
-        changes: dict[str, Any] = {"views": views, "results": results, "sizes": list(sizes.items()), "is_chunk": True}
+        changes: dict[str, Any] = {"views": views, "results": results, "sizes": list(sizes.items())}
         share = self.share * rows / of if is_mean else self.share
-        return dataclasses.replace(self, flops=self.flops * rows / of, share=share, **changes)
+        return dataclasses.replace(self, flops=self.flops * rows / of, share=share, fraction=self.fraction * rows / of, **changes)
 
     def run(self, row: Sequence[Any], memories: Sequence[Tensor]) -> list[Tensor]:
         """`row` has the call's other arguments. Each result's memory is laid out as `results` says."""
@@ -120,7 +120,7 @@ class Work:
         for place, view, memory in zip(self.places, self.views, memories, strict=True):
             tensor = view.over(memory)
             # One row can pass for channels-last by one of torch's tests and not by another.
-            place.put(row, conventional(tensor) if self.is_chunk and view.window.size[:1] == (1,) else tensor)
+            place.put(row, conventional(tensor) if self.fraction < 1 and view.window.size[:1] == (1,) else tensor)
         for place, size in self.sizes:
             place.put(row, size)
         count = len(row) - len(self.keywords)
