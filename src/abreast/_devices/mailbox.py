@@ -31,6 +31,7 @@ class Mailbox:
             self._memory = mmap.mmap(descriptor, 0)
         finally:
             os.close(descriptor)
+        self.sent_bytes = 0  # that other ranks have read
         self._rank = rank
         self._count = count
         self._round = 0
@@ -39,6 +40,7 @@ class Mailbox:
     def exchange(self, letter: bytes) -> list[bytes]:
         """Every rank's letter, once all have posted theirs."""
         self._round += 1
+        self.sent_bytes += (self._count - 1) * len(letter)
         at = self._slot(self._rank)
         self._memory[at + _HEADER.size : at + _HEADER.size + len(letter)] = letter
         self._memory[at : at + _HEADER.size] = _HEADER.pack(self._round, len(letter), zlib.crc32(letter))

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from abreast import _torch
+from abreast._devices.board import Board, reserve
 from abreast._devices.decisions import Decisions
 from abreast._devices.fingerprints import Fingerprints, checksum, has_fingerprint
 from abreast._devices.interface import Devices
@@ -24,6 +25,7 @@ from abreast._devices.links import star
 from abreast._devices.mailbox import MOST_BYTES, Mailbox
 from abreast._devices.network import Network
 from abreast._frames import user_line
+from abreast._torch.collectives import gather_into, scatter_sum
 from abreast._torch.modes import no_dispatch_modes
 
 T = TypeVar("T")
@@ -66,6 +68,7 @@ class Ranks(Devices):
         self._process = os.getpid()
         self._call_offs = 0
         self._mailbox = None if network.has_nodes else Mailbox(folder / "mail", rank, count, self._keep_waiting)
+        self._board = self._open_board()
         store = network.store(folder)
         links = star(dist.PrefixStore("ranks", store), rank, range(count), network.address, network.secret)
         self.decisions = Decisions(rank, links, self.ledger)
@@ -85,6 +88,19 @@ class Ranks(Devices):
         in_step = threading.current_thread() is threading.main_thread() or _torch.backward_id() >= 0
         return in_step and not self.is_alone and self.is_own_process
 
+    @property
+    def shared_bytes(self) -> int:
+        """How much the other ranks have read from this one through shared memory."""
+        return sum(each.sent_bytes for each in (self._mailbox, self._board) if each is not None)
+
+    def share_length(self, length: int) -> int:
+        """Each rank's share of a flat tensor is this long, as far as the tensor goes."""
+        return -(-length // self.count)
+
+    def shares(self, whole: Tensor) -> list[Tensor]:
+        length = self.share_length(len(whole))
+        return [whole[rank * length : (rank + 1) * length] for rank in range(self.count)]
+
     def all_reduce(self, parts: Sequence[Tensor]) -> Callable[[], object]:
         if parts[0].is_meta:
             return lambda: None
@@ -93,17 +109,57 @@ class Ranks(Devices):
         if self._fits_mail(part):
             torch.sum(self._mail(number, part), 0, out=part)
             return lambda: None
-        return self._start(number, part, lambda group: group.allreduce([part]))
+        if (board := self._board_for(part)) is None:
+            return self._start(number, part, lambda group: group.allreduce([part]))
+        # Every core has a rank to run, so there would be nothing to gain from adding in the background.
+        shares = self.shares(part.view(-1))
+        board.add_up(shares, shares[self.rank], len(shares[0]))
+        board.share(shares[self.rank], shares, len(shares[0]))
+        self._check(number)
+        return lambda: None
+
+    def share_of_sum(self, term: Tensor) -> Tensor:
+        """This rank's share of the sum of every rank's flat term, which stays as it is."""
+        number = self._note(f"share of sum {len(term)} {term.dtype}")
+        terms, length = self.shares(term), self.share_length(len(term))
+        total = term.new_empty(length)
+        if (board := self._board_for(term)) is not None:
+            board.add_up(terms, total[: len(terms[self.rank])], length)
+            self._check(number)
+        elif term.is_cuda and self._on_card is not self._on_cpu:
+            self._start(number, term, lambda group: scatter_sum(group, total, _padded(term, length * self.count)))()
+        else:  # gloo's own way is an all-reduce, which sends twice as much
+            sent, received = _padded(term, length * self.count), term.new_empty(length * self.count)
+            self._start(number, term, lambda group: group.alltoall_base(received, sent, [], []))()
+            torch.sum(received.view(self.count, length), 0, out=total)
+        return total[: len(terms[self.rank])]
+
+    def join_shares(self, share: Tensor, length: int) -> Tensor:
+        """The flat tensor, of this length, of which every rank has its share."""
+        number = self._note(f"join {length} {share.dtype}")
+        longest = self.share_length(length)
+        whole = share.new_empty(longest * self.count)
+        if (board := self._board_for(share)) is not None:
+            shares = self.shares(whole[:length])
+            board.share(shares[self.rank].copy_(share), shares, longest)
+            self._check(number)
+        else:
+            own, into = _padded(share, longest).view(torch.uint8), whole.view(torch.uint8)
+            self._start(number, share, lambda group: gather_into(group, into, own))()
+        return whole if len(whole) == length else whole.resize_(length)
 
     def all_gather(self, parts: Sequence[Tensor], lengths: Sequence[int]) -> Sequence[Tensor]:
         own, longest = parts[0], max(lengths)
         if own.is_meta:
             return [own.new_empty(length) for length in lengths]
         number = self._note(f"gather {lengths} {own.dtype}")
-        if len(own) < longest:  # gloo takes only equal lengths
-            own = torch.cat([own, own.new_zeros(longest - len(own))])
+        own = _padded(own, longest)
         if self._fits_mail(own):
             pieces = list(self._mail(number, own))
+        elif (board := self._board_for(own)) is not None:
+            pieces = [own if rank == self.rank else own.new_empty(length) for rank, length in enumerate(lengths)]
+            board.share(parts[0], pieces, longest)
+            self._check(number)
         else:
             pieces = [torch.empty_like(own) for _ in lengths]
             self._start(number, own, lambda group: group.allgather([pieces], [own]))()
@@ -127,6 +183,10 @@ class Ranks(Devices):
         number = self._note(f"broadcast from {source}")
         if self._fits_mail(memory):
             memory = self._mail(number, memory)[source]
+        elif (board := self._board_for(memory)) is not None:
+            given = [memory if rank == source else memory[:0] for rank in range(self.count)]
+            board.share(given[self.rank], given, len(memory))
+            self._check(number)
         else:
             self._start(number, memory, lambda group: group.broadcast(memory, source))()
         return memory.numpy().tobytes()
@@ -134,7 +194,11 @@ class Ranks(Devices):
     def scatter(self, pieces: Sequence[Tensor], own: Tensor, source: int) -> None:
         """Fill `own` with this rank's one of the equally long `pieces`, which only `source` gives."""
         number = self._note(f"scatter {len(own)} from {source}")
-        self._start(number, own, lambda group: group.scatter(own, list(pieces), source))()
+        if (board := self._board_for(own)) is not None:
+            board.deal(pieces, own, source)
+            self._check(number)
+        else:
+            self._start(number, own, lambda group: group.scatter(own, list(pieces), source))()
 
     def note_values(self, tensor: Tensor, *, is_first: bool) -> None:
         if has_fingerprint(tensor) and is_first:
@@ -206,6 +270,24 @@ class Ranks(Devices):
             self._give_up("the ranks have parted")
         self.is_in_collective = False
 
+    def _open_board(self) -> Board | None:
+        """Only if there is room for every rank's slots."""
+        if self._mailbox is None or self.count == 1:
+            return None
+        paths = [self.folder / f"board-{rank}" for rank in range(self.count)]
+        has_room = self._mailbox.exchange(b"+" * reserve(paths[self.rank]))
+        return Board(paths, self.rank, self._meet_at_board) if all(has_room) else None
+
+    def _board_for(self, tensor: Tensor) -> Board | None:
+        return self._board if tensor.is_cpu else None
+
+    def _meet_at_board(self) -> None:
+        """Ranks that have parted would disagree on the number of rounds, so every round is checked."""
+        assert self._mailbox is not None
+        letter = f"{self.ledger.latest(self.rank)} {self.digest}".encode()
+        if any(other != letter for other in self._mailbox.exchange(letter)):
+            self._give_up("the ranks have parted")
+
     def _fits_mail(self, tensor: Tensor) -> bool:
         return self._mailbox is not None and tensor.is_cpu and 0 < tensor.nbytes <= MOST_BYTES
 
@@ -213,6 +295,8 @@ class Ranks(Devices):
         """Every rank's flat tensor, stacked."""
         assert self._mailbox is not None
         letters = self._mailbox.exchange(own.view(torch.uint8).numpy().tobytes())
+        if any(self.ledger.latest(rank) < number for rank in range(self.count)):  # it is still at the board
+            self._give_up("the ranks have parted")
         self._check(number)
         return torch.frombuffer(bytearray().join(letters), dtype=own.dtype).view(self.count, *own.shape)
 
@@ -251,3 +335,8 @@ class Ranks(Devices):
             sleep(0.01)
         os.write(2, f"abreast: {user_line()}: {message}\n".encode(errors="replace"))
         os._exit(1)
+
+
+def _padded(tensor: Tensor, length: int) -> Tensor:
+    """gloo and NCCL take only equal lengths."""
+    return tensor if len(tensor) == length else torch.cat([tensor, tensor.new_zeros(length - len(tensor))])
