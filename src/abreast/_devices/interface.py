@@ -19,6 +19,11 @@ class Devices(ABC):
         self.varying_device: str | None = None  # the type on which a kernel can give each process other bits
         self.digest = 0  # of every operator that has run split; equal in all processes while they agree
 
+    @property
+    def can_meet(self) -> bool:
+        """Whether every process passes this point, so that a collective can start here."""
+        return True
+
     @abstractmethod
     def all_reduce(self, parts: Sequence[Tensor]) -> Callable[[], object]:
         """Start to add every device's flat part into `parts[0]`. Returns the function that waits for the sum."""

@@ -138,15 +138,14 @@ class Ranks(Devices):
         """The flat tensor, of this length, of which every rank has its share."""
         number = self._note(f"join {length} {share.dtype}")
         longest = self.share_length(length)
-        whole = share.new_empty(longest * self.count)
         if (board := self._board_for(share)) is not None:
-            shares = self.shares(whole[:length])
+            shares = self.shares(whole := share.new_empty(length))
             board.share(shares[self.rank].copy_(share), shares, longest)
             self._check(number)
         else:
-            own, into = _padded(share, longest).view(torch.uint8), whole.view(torch.uint8)
-            self._start(number, share, lambda group: gather_into(group, into, own))()
-        return whole if len(whole) == length else whole.resize_(length)
+            own, whole = _padded(share, longest).view(torch.uint8), share.new_empty(longest * self.count)
+            self._start(number, share, lambda group: gather_into(group, whole.view(torch.uint8), own))()
+        return whole if len(whole) == length else whole[:length].clone()
 
     def all_gather(self, parts: Sequence[Tensor], lengths: Sequence[int]) -> Sequence[Tensor]:
         own, longest = parts[0], max(lengths)

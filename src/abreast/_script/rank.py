@@ -24,6 +24,7 @@ from abreast._script.execution import execute, exit_status
 from abreast._script.job import Job, log_path
 from abreast._script.one_process_view import hidden_launcher
 from abreast._shard.blocks import stepping_in_blocks
+from abreast._shard.sharding import sharding
 from abreast._split.native import advice_for
 from abreast._split.session import Session
 from abreast._unison.cards import advice_on_cards
@@ -114,6 +115,7 @@ def _as_one_process(job: Job, ranks: Ranks, terminal: Terminal) -> Iterator[None
         stepping_in_blocks(),
         session.active() if job.ranks > 1 else patched(Session, current=session),
         in_unison(ranks, session, terminal, has_card=bool(job.cards)),
+        sharding(session, ranks) if job.shard and job.ranks > 1 else contextlib.nullcontext(),
     ):
         yield
 

@@ -66,5 +66,6 @@ def _blocks(tensors: Sequence[Any], nbytes: int) -> list[Sequence[Tensor]] | Non
     length = nbytes // weight.itemsize
     count = -(-weight.numel() // length)
     return [
-        flat(each).split(length) if each.dim() else [each, *(each.clone() for _ in range(count - 1))] for each in tensors
+        flat(each).split(length) if each.dim() else [each, *(each.clone() for _ in range(count - 1))]
+        for each in tensors
     ]

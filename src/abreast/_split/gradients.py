@@ -1,7 +1,8 @@
 """Parameters' gradients: reduced in buckets while backward goes on, and plain tensors when it ends.
 
 A gradient arrives as a pending sum, which reads as the whole gradient at any time. So nothing here is needed for the
-answer: it starts the all-reduces early, and spares the optimizer the cost of split tensors.
+answer: it starts the all-reduces early, and spares the optimizer the cost of split tensors. Where the script has shown
+that it accumulates over several backward passes, the sums stay pending until the last.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,9 +14,10 @@ from torch import Tensor, nn
 from abreast import _torch
 from abreast._devices.interface import Devices
 from abreast._rules.operators import Operator, aten
+from abreast._split.accumulation import Accumulation
 from abreast._split.plans.operands import Plan
 from abreast._split.plans.sums import is_pending
-from abreast._split.storage import Reduction, SumStorage, summed_as
+from abreast._split.storage import Reduction, RowStorage, SumStorage, summed_as
 from abreast._split.tally import Reason, Why
 from abreast._split.tensor import SplitTensor, values
 
@@ -24,6 +26,7 @@ ALONE_BYTES = 4 << 20  # a gradient this large is reduced where it lies, and not
 
 # Autograd stores a gradient with one of these.
 _STORES = (aten.detach, aten.clone, aten.copy_, aten.add_, aten.add)
+_MADE_PLAIN = (SumStorage, RowStorage)  # a weight's gradient may also be sharded
 _WHY = Why("backward", Reason.GRADIENT)
 
 
@@ -44,6 +47,24 @@ class Gradients:
         self._leaves: dict[int, Tensor] = {}
         self._set_aside: dict[int, tuple[Tensor, Tensor]] = {}  # a leaf's plain `.grad`, and what stands in for it
         self._backward = -1
+        self._accumulation = Accumulation()
+        self._is_last_pass = True
+        self._is_holding_over = False  # whether an earlier pass has left the gradients of `_leaves` pending
+
+    def before_step(self, optimizer: object, *_: object) -> None:
+        if self._devices.can_meet and _torch.backward_id() < 0:
+            self.settle()
+            self._accumulation.stepped(optimizer)
+
+    def settle(self, *, for_good: bool = False) -> None:
+        """Make plain what was left pending for a later pass. `for_good` leaves nothing pending from now on."""
+        self._accumulation.is_off |= for_good
+        if self._is_holding_over:
+            self._is_holding_over = False
+            for leaf in self._leaves.values():
+                if isinstance(gradient := leaf.grad, SplitTensor):
+                    self._reduce_soon(gradient)
+            self._make_plain()
 
     def watch(self, operator: Operator, plan: Plan) -> Plan:
         """Make a plan notice when it stores a leaf's gradient."""
@@ -71,7 +92,12 @@ class Gradients:
 
     def _arrived(self, leaf: Tensor, gradient: SplitTensor) -> None:
         self._leaves[id(leaf)] = leaf
-        self._finish_with_backward()
+        if self._backward != _torch.backward_id():
+            self._finish_with_backward()
+        if self._is_last_pass:
+            self._reduce_soon(gradient)
+
+    def _reduce_soon(self, gradient: SplitTensor) -> None:
         storage = gradient.split_storage
         if not isinstance(storage, SumStorage) or not storage.is_open:
             return
@@ -92,6 +118,9 @@ class Gradients:
         if self._backward != _torch.backward_id():
             self._backward = _torch.backward_id()
             _torch.at_end_of_backward(self._finish)
+            if self._is_holding_over and any(_was_read(leaf.grad) for leaf in self._leaves.values()):
+                self._accumulation.was_read_early()
+            self._is_holding_over, self._is_last_pass = False, self._accumulation.is_last_pass
 
     def _finish(self) -> None:
         self._backward = -1
@@ -103,6 +132,16 @@ class Gradients:
 
             hook = outer.register_hook(resume)
             return
+        self._accumulation.passed()
+        if self._is_last_pass:
+            self._make_plain()
+            return
+        self._is_holding_over = True
+        # The script may hold a gradient that was set aside, and is about to read an input's.
+        if self._set_aside or not all(isinstance(leaf, nn.Parameter) for leaf in self._leaves.values()):
+            self.settle()
+
+    def _make_plain(self) -> None:
         buckets, leaves, set_aside = self._buckets, self._leaves, self._set_aside
         self._buckets, self._leaves, self._set_aside = {}, {}, {}
         self._devices.forget_copies(leaves.values())
@@ -115,8 +154,13 @@ class Gradients:
             before, stand_in = set_aside.get(id(leaf), (None, None))
             if before is not None and stand_in is gradient:
                 leaf.grad = before.copy_(values(gradient, _WHY))
-            elif isinstance(leaf, nn.Parameter) or isinstance(gradient.split_storage, SumStorage):
+            elif isinstance(gradient.split_storage, _MADE_PLAIN if isinstance(leaf, nn.Parameter) else SumStorage):
                 leaf.grad = values(gradient, _WHY).detach()
+
+
+def _was_read(gradient: Tensor | None) -> bool:
+    storage = getattr(gradient, "split_storage", None)
+    return isinstance(storage, SumStorage) and not storage.is_open
 
 
 def _can_set_aside(leaf: Tensor, gradient: Tensor, addend: Tensor) -> bool:

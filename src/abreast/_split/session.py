@@ -1,12 +1,12 @@
 """One stretch of a program during which work is split over a set of devices."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar
 
 from torch import Tensor
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from abreast import _torch
 from abreast._devices.copies import keeping_copies
@@ -38,10 +38,14 @@ class Session:
         """Cut whole inputs where they meet a weight. Tensors that were split stay usable afterwards."""
         with (
             patched(Session, current=self),
+            register_optimizer_step_pre_hook(self.gradients.before_step),
             register_optimizer_step_post_hook(self.after_step),
             cutting(handlers(lambda weight, args: self, self.devices), spans_cards=self.devices.spans_cards),
         ):
             yield self
+
+    def before_lead_alone(self, given: object, named: object, names: Collection[str]) -> None:
+        """Say what a `lead_only` function is given, what else it can reach, and the names in its code."""
 
     def after_step(self, optimizer: Optimizer, *_: object) -> None:
         self.devices.digest += 1  # a step that fails on one rank alone, out of memory say, must not go unnoticed

@@ -46,6 +46,10 @@ class Storage(ABC):
         """`whole`, for a holder who may read or write it at any later time."""
         return self.whole(why)
 
+    def keep_whole(self, why: Why) -> None:
+        """Gather now, for a reader that will not be able to."""
+        self.whole(why)
+
     def whole_was_written(self) -> None:  # noqa: B027
         """Say that the result of `whole` has been changed in place."""
 

@@ -20,6 +20,11 @@ def unblended(kind: type) -> Any:
     return _OWNERS.get(kind, kind)
 
 
+def pass_for(kind: type, *split: type) -> None:
+    """Say which class a tensor of these classes has once it is gathered."""
+    _OWNERS.update(dict.fromkeys(split, kind))
+
+
 @functools.cache
 def blend(kind: Any, split: type) -> Any:
     """The class of a `split` tensor that is also a `kind`, or None if no tensor can be both."""

@@ -194,6 +194,12 @@ def gathered(tensor: SplitTensor, why: Why) -> Tensor:
 
 def gather_within(pickled: object, why: Why) -> None:
     """Gather every tensor that pickling would meet, for a pickler that runs on one rank or in another thread."""
+    for tensor in tensors_within(pickled):
+        if isinstance(tensor, SplitTensor) and tensor.numel():
+            tensor.split_storage.keep_whole(why)
+
+
+def tensors_within(pickled: object) -> list[Tensor]:
     found: list[Tensor] = []
 
     class Finder(pickle.Pickler):
@@ -204,8 +210,7 @@ def gather_within(pickled: object, why: Why) -> None:
 
     with contextlib.suppress(Exception), Path(os.devnull).open("wb") as nowhere:  # the real pickler will raise it again
         Finder(nowhere, pickle.HIGHEST_PROTOCOL).dump(pickled)
-    for tensor in found:
-        values(tensor, why)
+    return found
 
 
 def rebind(tensor: SplitTensor, other: SplitTensor) -> None:

@@ -3,17 +3,17 @@
 import functools
 import pickle
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from abreast import _torch
 from abreast._errors import UsageError
 from abreast._frames import user_line
+from abreast._split.session import Session
 from abreast._split.tally import Reason, Why
 from abreast._split.tensor import SplitTensor, values
 from abreast._unison.calls import Calls
@@ -32,6 +32,8 @@ def is_lead() -> bool:
     if Calls.current is None:
         return True
     Calls.current.ranks.decisions.lead_has_own_work = True
+    if Session.current is not None and Calls.current.ranks.can_meet:  # the lead may be about to log gradients
+        Session.current.gradients.settle(for_good=True)
     return Calls.current.is_lead
 
 
@@ -73,8 +75,14 @@ class _Absent:
 
 
 def _on_lead(calls: Calls, function: Any, args: Any, kwargs: Any) -> Any:
-    for tensor in _reachable(function):
-        values(tensor, _WHY)
+    names = getattr(getattr(function, "__code__", None), "co_names", ())
+    named = _named_by(function, names)
+    if Session.current is not None:
+        Session.current.gradients.settle()
+        Session.current.before_lead_alone((args, kwargs), named, names)
+    for leaf in _torch.tree_leaves(named):
+        if isinstance(leaf, SplitTensor):
+            values(leaf, _WHY)
     if any(isinstance(leaf, SplitTensor) for leaf in _torch.tree_leaves((args, kwargs))):
         args, kwargs = _torch.tree_map_only(SplitTensor, lambda tensor: values(tensor, _WHY).detach(), (args, kwargs))
     key, own = calls.stack()[1], []
@@ -107,15 +115,13 @@ def _on_lead(calls: Calls, function: Any, args: Any, kwargs: Any) -> Any:
     return _Absent(function)
 
 
-def _reachable(function: Any) -> Iterator[Tensor]:
-    """The split tensors that a function names without being given them, such as the script's `loss`."""
+def _named_by(function: Any, names: Sequence[str]) -> list[Any]:
+    """What a function names without being given it, such as the script's `loss`."""
     found = []
     for cell in getattr(function, "__closure__", None) or ():
         with suppress(ValueError):  # not assigned yet
             found.append(cell.cell_contents)
-    names = getattr(getattr(function, "__code__", None), "co_names", ())
-    found += [function.__globals__[name] for name in names if name in function.__globals__]
-    return (leaf for leaf in _torch.tree_leaves(found) if isinstance(leaf, SplitTensor))
+    return found + [function.__globals__[name] for name in names if name in function.__globals__]
 
 
 def _take_leads_generators(calls: Calls, key: int) -> None:

@@ -1,0 +1,141 @@
+"""Operators that each rank can apply to its own shares. They are all that most optimizers run."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast import _torch
+from abreast._geometry import Window, flat, is_dense
+from abreast._rules.operators import Operator, aten, operator_of
+from abreast._rules.pointwise import pointwise, rule_of
+from abreast._shard.storage import Shards
+from abreast._shard.tensor import ShardedTensor, from_share
+from abreast._split.tensor import SplitTensor, is_ordinary
+
+UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_
+_ON_LISTS = {aten._fused_adam_, aten._fused_adamw_, aten._fused_sgd_, aten._fused_adagrad_, UNSCALE}
+_REDUCING = ("max", "min", "norm", "powsum")
+
+
+class Misfit(Exception):
+    """The call's tensors do not lie alike in memory, or it writes to one that every rank holds whole."""
+
+
+@functools.cache
+def is_elementwise(operator: Operator) -> bool:
+    if torch.Tag.nondeterministic_seeded in operator.op.tags:  # draws must be those of one device
+        return False
+    return rule_of(operator) is pointwise or (operator.has_out and torch.Tag.pointwise in operator.op.tags)
+
+
+@functools.cache
+def is_elementwise_on_lists(operator: Operator) -> bool:
+    """Whether it applies one such operator to the first items of its lists, then to the second ones, and so on."""
+    name = operator.packet.__name__
+    if not name.startswith("_foreach_"):
+        return operator.packet in _ON_LISTS
+    name = name.removeprefix("_foreach_")
+    single = getattr(aten, name, None)
+    if single is None or name in _REDUCING or operator.has_out:
+        return False
+    overloads = [each for each in single.overloads() if "Tensor" in str(_torch.schema(getattr(single, each)))]
+    return any(is_elementwise(operator_of(getattr(single, overload))) for overload in overloads)
+
+
+def lies_like(tensor: Tensor, window: Window) -> bool:
+    if tensor.shape != window.size:
+        return False
+    stride = tensor.stride()
+    return stride == window.stride or all(
+        n == 1 or a == b for n, a, b in zip(window.size, stride, window.stride, strict=True)
+    )
+
+
+def fills_storage(tensor: ShardedTensor) -> bool:
+    layout, storage = tensor.split_layout, tensor.split_storage
+    is_readable = layout.element.dtype is storage.dtype and not layout.is_lazy
+    return is_readable and tensor.numel() == storage.length and _starts_dense(layout.window)
+
+
+@functools.lru_cache(maxsize=4096)
+def _starts_dense(window: Window) -> bool:
+    return not window.offset and 0 not in window.size and is_dense(window.size, window.stride)
+
+
+def on_shares(shards: Shards, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    names, row = [*operator.names[: len(args)], *kwargs], [*args, *kwargs.values()]
+    written = [value for name, value in zip(names, row, strict=True) if name in operator.written]
+    if not all(isinstance(value, ShardedTensor) for value in written):
+        raise Misfit
+    window, local = _shares(shards, row, [name in operator.written for name in names])
+    assert window is not None
+    options = dict(zip(kwargs, local[len(args) :], strict=True))
+    form, device = options.pop("memory_format", None), options.get("device")
+    if form not in (None, torch.preserve_format) and not args[0].is_contiguous(memory_format=form):
+        raise Misfit
+    if options.get("layout") not in (None, torch.strided) or (device is not None and device.type == "meta"):
+        raise Misfit
+    result = _run(shards, operator, local[: len(args)], options)
+    if written:
+        return written[0] if len(written) == 1 else tuple(written)
+    return _torch.tree_map_only(Tensor, lambda share: from_share(shards, share, window), result)
+
+
+def on_lists_of_shares(shards: Shards, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Items with no sharded tensor among them go through the same kernel, whole."""
+    if any(isinstance(value, SplitTensor) for value in (*args, *kwargs.values())):
+        raise Misfit
+    places = [at for at, value in enumerate(args) if isinstance(value, list) and value and isinstance(value[0], Tensor)]
+    are_written = [operator.names[at] in operator.written for at in places]
+    items = [_shares(shards, item, are_written) for item in zip(*(args[at] for at in places), strict=True)]
+    local = list(args)
+    for position, at in enumerate(places):
+        local[at] = [shares[position] for _, shares in items]
+    results = _run(shards, operator, local, kwargs)
+    if operator.packet is UNSCALE:  # only one rank may have seen the overflow
+        found = args[1]
+        found.copy_(torch.cat(list(shards.ranks.all_gather([found.reshape(1)], [1] * shards.ranks.count))).max())
+    if results is None:
+        return None
+    return [
+        result if window is None else from_share(shards, result, window)
+        for (window, _), result in zip(items, results, strict=True)
+    ]
+
+
+def _shares(shards: Shards, row: Sequence[Any], are_written: Sequence[bool]) -> tuple[Window | None, list[Any]]:
+    """How the sharded tensors in a row lie, and what the kernel gets in place of each argument."""
+    first = next((value for value in row if isinstance(value, ShardedTensor)), None)
+    if first is None:
+        return None, list(row)
+    window, local = first.split_layout.window, []
+    for value, is_written in zip(row, are_written, strict=True):
+        if isinstance(value, ShardedTensor):
+            storage = value.split_storage
+            if not (fills_storage(value) and lies_like(value, window)) or (is_written and storage.memory is not None):
+                raise Misfit
+            if is_written:
+                storage.copy = None
+            local.append(storage.share())
+        elif not isinstance(value, Tensor):
+            local.append(value)
+        elif isinstance(value, SplitTensor) or not is_ordinary(value):
+            raise Misfit
+        elif value.dim() == 0 or (value.shape == (1,) and window.size and not is_written):
+            local.append(value)  # a factor, or a fused optimizer's count of steps
+        elif is_written or not lies_like(value, window) or value.is_conj() or value.is_neg():
+            raise Misfit
+        else:
+            local.append(shards.own_share(flat(value)))
+    return window, local
+
+
+def _run(shards: Shards, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    try:
+        return operator.kernel(*args, **kwargs)
+    except Exception as error:
+        shards.ranks.kernel_failed(operator.name, error)
+        raise

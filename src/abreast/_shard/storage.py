@@ -1,0 +1,150 @@
+"""The memory of a sharded tensor: one stretch of its elements on each rank, in the order of their addresses."""
+
+import weakref
+from collections import deque
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from abreast._devices.ranks import Ranks
+from abreast._split.storage import Storage
+from abreast._split.streams import follow, stream_of
+from abreast._split.tally import Why
+from abreast._torch.holders import is_only_holder
+
+if TYPE_CHECKING:
+    from abreast._split.session import Session
+
+COPIES_BYTES = 4 << 20  # of gathered copies that are kept besides the newest, for weights that a loop comes back to
+
+
+class ShareStorage(Storage):
+    """It is in one of two states.
+
+    *Cut*: `parts` holds this rank's share. A gather adds a `copy`, which the next gather soon pushes out.
+    *Uncut*: `memory` holds every element, because something else may read or write them there.
+    """
+
+    __slots__ = ("__weakref__", "copy", "dtype", "is_exposed", "length", "memory", "saved", "shards")
+    is_open = False  # dispatch asks this of every storage that has no rows
+
+    def __init__(self, shards: "Shards", length: int, dtype: torch.dtype) -> None:
+        self.shards = shards
+        self.session = shards.session
+        self.length = length
+        self.dtype = dtype
+        self.parts = []
+        self.stream = None
+        self.memory: Tensor | None = None
+        self.copy: Tensor | None = None
+        self.saved: Tensor | None = None  # every element, in the host's memory, while `torch.save` runs
+        self.is_exposed = False  # somebody may hold a bare pointer to `memory`
+
+    def share(self) -> Tensor:
+        return self.parts[0] if self.memory is None else self.shards.own_share(self.memory)
+
+    def whole(self, why: Why) -> Tensor:
+        if self.memory is not None:
+            return self.memory
+        if self.copy is None or not self.shards.ranks.can_meet:  # what works only while a copy lasts must never work
+            self.shards.gather(self)
+        assert self.copy is not None
+        follow(self.stream, self.copy)
+        return self.copy
+
+    def whole_was_written(self) -> None:
+        if self.memory is None:
+            assert self.copy is not None
+            self.take_share_of(self.copy)
+
+    def take_share_of(self, whole: Tensor) -> None:
+        self.parts[0].copy_(self.shards.own_share(whole))
+        if self.copy is not whole:
+            self.copy = None
+
+    def expose(self, why: Why) -> Tensor:
+        if self.memory is None:
+            self.memory = _alone(self.whole(why), self.length)
+            self.parts, self.copy = [], None
+        if not self.is_exposed and self.shards.ranks.can_meet:
+            self.is_exposed = True
+            self.shards.exposed.append(weakref.ref(self))
+        return self.memory
+
+    def keep_whole(self, why: Why) -> None:
+        if not self.shards.is_saving:
+            self.expose(why)
+
+    def adopt(self, first: Tensor) -> None:
+        """Begin uncut, in the memory that starts where this plain tensor does."""
+        self.memory = _alone(first, self.length)
+
+    @property
+    def is_unshared(self) -> bool:
+        return self.memory is not None and is_only_holder(self.memory)
+
+    def cut_if_free(self) -> None:
+        if self.memory is not None and not self.is_exposed and self.shards.ranks.can_meet and self.is_unshared:
+            self.cut()
+
+    def cut(self) -> None:
+        with torch.inference_mode(False):
+            self.parts = [self.share().clone()]
+        self.memory, self.is_exposed = None, False
+
+
+def _alone(first: Tensor, length: int) -> Tensor:
+    """A flat tensor that is no view, and so keeps no other tensor alive."""
+    return first.new_empty(0).set_(first.untyped_storage(), int(first.storage_offset()), (length,), (1,))
+
+
+class Shards:
+    """What the sharded tensors of one job have in common.
+
+    Whether a read is a collective depends on what is kept here, so none of it may depend on when garbage is collected.
+    """
+
+    def __init__(self, session: "Session", ranks: Ranks) -> None:
+        self.session = session
+        self.ranks = ranks
+        self.is_saving = False
+        self.exposed: list[weakref.ref[ShareStorage]] = []
+        self._copied: deque[tuple[weakref.ref[ShareStorage], int]] = deque()
+
+    def own_share(self, whole: Tensor) -> Tensor:
+        length = self.ranks.share_length(len(whole))
+        return whole[self.ranks.rank * length : (self.ranks.rank + 1) * length]
+
+    def holding(self, share: Tensor, length: int) -> ShareStorage:
+        storage = ShareStorage(self, length, share.dtype)
+        storage.parts = [share]
+        return storage
+
+    def gather(self, storage: ShareStorage) -> None:
+        nbytes = storage.length * storage.dtype.itemsize
+        if self.ranks.can_meet:  # or else the collective says why not
+            self.drop_copies(COPIES_BYTES - nbytes)
+        storage.copy = self.ranks.join_shares(storage.parts[0], storage.length)
+        storage.stream = stream_of(storage.copy)
+        self._copied.append((weakref.ref(storage), nbytes))
+
+    def drop_copies(self, down_to: int = 0) -> None:
+        kept = sum(nbytes for _, nbytes in self._copied)
+        while self._copied and kept > down_to:
+            reference, nbytes = self._copied.popleft()
+            kept -= nbytes
+            if (storage := reference()) is not None:
+                storage.copy = None
+
+    def cut_exposed(self) -> None:
+        """Cut again whatever no rank holds an array or a plain view of any more."""
+        if not self.exposed:
+            return
+        storages = [reference() for reference in self.exposed]
+        votes = self.ranks.exchange([storage is None or storage.is_unshared for storage in storages])
+        are_free = list(map(all, zip(*votes, strict=True)))
+        self.exposed = [reference for reference, is_free in zip(self.exposed, are_free, strict=True) if not is_free]
+        for storage, is_free in zip(storages, are_free, strict=True):
+            if storage is not None and is_free:
+                storage.cut()

@@ -1,0 +1,76 @@
+"""Where sharding starts: a large Parameter is sharded from the moment it is made, and so is each of its gradients."""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from abreast._geometry import densified, flat
+from abreast._shard.elementwise import lies_like
+from abreast._shard.storage import Shards, ShareStorage
+from abreast._shard.tensor import (
+    ShardedParameter,
+    ShardedTensor,
+    adopted,
+    from_share,
+    is_worth_sharding,
+    plain_parameter,
+)
+from abreast._split.plans.sums import is_pending
+from abreast._split.storage import SumStorage, summed_as
+from abreast._split.streams import follow
+from abreast._split.tally import Reason, Why
+from abreast._split.tensor import SplitTensor, exposed, is_ordinary, values, wrap
+
+
+class Weights:
+    def __init__(self, shards: Shards) -> None:
+        self._shards = shards
+        self._newest: weakref.ref[ShareStorage] | None = None
+
+    def new_parameter(self, cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
+        """Stands in for `Parameter.__new__`. A Parameter's class cannot be changed once a graph may hold it."""
+        cls = nn.Parameter if cls is ShardedParameter else cls
+        if isinstance(data, ShardedTensor) and cls is not nn.Parameter:
+            data = exposed(data, Why(cls.__name__, Reason.LEAVES_TORCH))
+        elif cls is nn.Parameter and is_worth_sharding(data) and self._can_shard():
+            data = adopted(self._shards, data)
+            # Its maker may never run an operator on it, and holds its memory for now.
+            if self._newest is not None and (earlier := self._newest()) is not None:
+                earlier.cut_if_free()
+            self._newest = weakref.ref(data.split_storage)
+        if not isinstance(data, ShardedTensor):
+            return plain_parameter(cls, data, requires_grad)
+        weight = wrap(data.split_layout, data.split_storage, None, data)
+        weight.__class__ = ShardedParameter
+        if weight.is_floating_point():  # even a frozen weight, which may be thawed
+            weight.requires_grad_().register_hook(functools.partial(_shard_gradient, weakref.ref(weight)))
+        return weight.requires_grad_(requires_grad)
+
+    def _can_shard(self) -> bool:
+        return self._shards.ranks.can_meet and not torch.is_inference_mode_enabled() and not torch.jit.is_tracing()
+
+
+def _shard_gradient(reference: weakref.ref[Any], gradient: Tensor | None) -> Tensor | None:
+    """Each rank takes its share of a gradient as it arrives, which frees its full-size term."""
+    weight = reference()
+    if weight is None or gradient is None or isinstance(gradient, ShardedTensor) or gradient.requires_grad:
+        return None
+    shards: Shards = weight.split_storage.shards
+    if not shards.ranks.can_meet or not (isinstance(gradient, SplitTensor) or is_ordinary(gradient)):
+        return None
+    shards.drop_copies()
+    window = densified(weight.shape, weight.stride())
+    storage = getattr(gradient, "split_storage", None)
+    if is_sum := isinstance(storage, SumStorage) and is_pending(gradient):
+        part, (size, stride, offset) = storage.parts[0], gradient.split_layout.window  # type: ignore[union-attr,attr-defined]
+        follow(storage.stream, part)  # type: ignore[union-attr]
+        term = part.as_strided(size, stride, part.storage_offset() + offset).to(summed_as(gradient.dtype))
+    else:
+        term = values(gradient, Why("backward", Reason.GRADIENT))
+    if not lies_like(term, window):
+        term = term.new_empty_strided(window.size, window.stride).copy_(term)
+    share = shards.ranks.share_of_sum(flat(term)) if is_sum else shards.own_share(flat(term)).clone()
+    return from_share(shards, share.to(gradient.dtype), window)
