@@ -46,7 +46,7 @@ def dispatch(cls: type, op: Any, types: Any, args: Sequence[Any] = (), kwargs: M
             return as_sharded(views) if isinstance(views, SplitTensor) else list(map(as_sharded, views))
         storages = [tensor.split_storage for tensor in _sharded_in(args, kwargs)]
         for storage in storages:
-            storage.cut_if_free()
+            storage.before_use()
         shards = storages[0].shards
         if _may_use_shares(shards, storages):
             try:
@@ -97,7 +97,7 @@ def _without_gathering(shards: Shards, operator: Operator, args: Sequence[Any], 
 
 def _item_by_item(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor] | None:
     """So that no more than one item of each list is ever gathered."""
-    results = []
+    results: list[Tensor] = []
     for at in range(len(args[0])):
         item = [
             value[at : at + 1] if isinstance(value, list) or name == "scalars" else value
@@ -138,8 +138,9 @@ def _gathering(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any
     written: list[tuple[ShardedTensor, Tensor]] = []
 
     def plain(name: str, value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [plain(name, item) for item in value]
+        return [whole(name, item) for item in value] if isinstance(value, list | tuple) else whole(name, value)
+
+    def whole(name: str, value: Any) -> Any:
         if not isinstance(value, ShardedTensor):
             return value
         layout, storage = value.split_layout, value.split_storage
@@ -167,7 +168,9 @@ def _gathering(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any
         if view.shape != tensor.shape or view.stride() != tensor.stride():  # as `out=` can bring about
             rebind(tensor, adopted(storage.shards, view))
     wrappers = {id(view): tensor for tensor, view in written}
-    return _torch.tree_map_only(Tensor, lambda tensor: wrappers.get(id(tensor), tensor), result)
+    if isinstance(result, tuple):
+        return tuple(wrappers.get(id(each), each) for each in result)
+    return wrappers.get(id(result), result)
 
 
 def _reshaped(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

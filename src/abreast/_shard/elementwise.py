@@ -37,7 +37,7 @@ def is_elementwise_on_lists(operator: Operator) -> bool:
     name = operator.packet.__name__
     if not name.startswith("_foreach_"):
         return operator.packet in _ON_LISTS
-    name = name.removeprefix("_foreach_")
+    name = name.removeprefix("_foreach_").removesuffix("_")
     single = getattr(aten, name, None)
     if single is None or name in _REDUCING or operator.has_out:
         return False
@@ -81,7 +81,9 @@ def on_shares(shards: Shards, operator: Operator, args: Sequence[Any], kwargs: M
     result = _run(shards, operator, local[: len(args)], options)
     if written:
         return written[0] if len(written) == 1 else tuple(written)
-    return _torch.tree_map_only(Tensor, lambda share: from_share(shards, share, window), result)
+    if isinstance(result, tuple):
+        return tuple(from_share(shards, share, window) for share in result)
+    return from_share(shards, result, window)
 
 
 def on_lists_of_shares(shards: Shards, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

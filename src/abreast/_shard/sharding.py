@@ -29,7 +29,7 @@ def sharding(session: Session, ranks: Ranks) -> Iterator[None]:
     def before_step(*_: object) -> None:
         if ranks.can_meet:
             shards.drop_copies()
-            shards.cut_exposed()
+            shards.uncut = shards.cut_free(shards.uncut, even_exposed=True)
 
     with (
         patched(nn.Parameter, __new__=staticmethod(Weights(shards).new_parameter)),

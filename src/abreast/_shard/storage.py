@@ -26,7 +26,7 @@ class ShareStorage(Storage):
     *Uncut*: `memory` holds every element, because something else may read or write them there.
     """
 
-    __slots__ = ("__weakref__", "copy", "dtype", "is_exposed", "length", "memory", "saved", "shards")
+    __slots__ = ("__weakref__", "copy", "dtype", "is_exposed", "length", "memory", "saved", "shards", "uses")
     is_open = False  # dispatch asks this of every storage that has no rows
 
     def __init__(self, shards: "Shards", length: int, dtype: torch.dtype) -> None:
@@ -39,6 +39,7 @@ class ShareStorage(Storage):
         self.memory: Tensor | None = None
         self.copy: Tensor | None = None
         self.saved: Tensor | None = None  # every element, in the host's memory, while `torch.save` runs
+        self.uses = 0  # by operators, while uncut
         self.is_exposed = False  # somebody may hold a bare pointer to `memory`
 
     def share(self) -> Tensor:
@@ -69,7 +70,7 @@ class ShareStorage(Storage):
             self.parts, self.copy = [], None
         if not self.is_exposed and self.shards.ranks.can_meet:
             self.is_exposed = True
-            self.shards.exposed.append(weakref.ref(self))
+            self.shards.uncut.append(weakref.ref(self))
         return self.memory
 
     def keep_whole(self, why: Why) -> None:
@@ -80,17 +81,22 @@ class ShareStorage(Storage):
         """Begin uncut, in the memory that starts where this plain tensor does."""
         self.memory = _alone(first, self.length)
 
-    @property
-    def is_unshared(self) -> bool:
-        return self.memory is not None and is_only_holder(self.memory)
+    def before_use(self) -> None:
+        """Try to cut: at once, and then ever more rarely."""
+        if self.memory is None or self.is_exposed or not self.shards.ranks.can_meet:
+            return
+        self.uses += 1
+        if self.uses.bit_count() == 1:
+            still_held = self.shards.cut_free([weakref.ref(self)])
+            self.shards.uncut += still_held if self.uses == 1 else []
 
-    def cut_if_free(self) -> None:
-        if self.memory is not None and not self.is_exposed and self.shards.ranks.can_meet and self.is_unshared:
-            self.cut()
+    def is_free(self, *, even_exposed: bool) -> bool:
+        return self.memory is None or (is_only_holder(self.memory) and (even_exposed or not self.is_exposed))
 
     def cut(self) -> None:
-        with torch.inference_mode(False):
-            self.parts = [self.share().clone()]
+        if self.memory is not None:
+            with torch.inference_mode(False):
+                self.parts = [self.share().clone()]
         self.memory, self.is_exposed = None, False
 
 
@@ -109,7 +115,7 @@ class Shards:
         self.session = session
         self.ranks = ranks
         self.is_saving = False
-        self.exposed: list[weakref.ref[ShareStorage]] = []
+        self.uncut: list[weakref.ref[ShareStorage]] = []  # to be tried again at each step
         self._copied: deque[tuple[weakref.ref[ShareStorage], int]] = deque()
 
     def own_share(self, whole: Tensor) -> Tensor:
@@ -137,14 +143,19 @@ class Shards:
             if (storage := reference()) is not None:
                 storage.copy = None
 
-    def cut_exposed(self) -> None:
-        """Cut again whatever no rank holds an array or a plain view of any more."""
-        if not self.exposed:
-            return
-        storages = [reference() for reference in self.exposed]
-        votes = self.ranks.exchange([storage is None or storage.is_unshared for storage in storages])
-        are_free = list(map(all, zip(*votes, strict=True)))
-        self.exposed = [reference for reference, is_free in zip(self.exposed, are_free, strict=True) if not is_free]
+    def cut_free(
+        self, references: list[weakref.ref[ShareStorage]], *, even_exposed: bool = False
+    ) -> list[weakref.ref[ShareStorage]]:
+        """Cut those whose memory nothing else holds, on any rank. Returns the others."""
+        if not references:
+            return []
+        storages = [reference() for reference in references]
+        own = [each is None or each.is_free(even_exposed=even_exposed) for each in storages]
+        votes = self.ranks.all_gather(
+            [torch.tensor(own, dtype=torch.uint8, device="cpu")], [len(own)] * self.ranks.count
+        )
+        are_free = torch.stack(list(votes)).all(0).tolist()
         for storage, is_free in zip(storages, are_free, strict=True):
             if storage is not None and is_free:
                 storage.cut()
+        return [reference for reference, is_free in zip(references, are_free, strict=True) if not is_free]

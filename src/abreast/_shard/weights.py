@@ -23,12 +23,13 @@ from abreast._split.storage import SumStorage, summed_as
 from abreast._split.streams import follow
 from abreast._split.tally import Reason, Why
 from abreast._split.tensor import SplitTensor, exposed, is_ordinary, values, wrap
+from abreast._torch.holders import always_hook, clear_hooks
 
 
 class Weights:
     def __init__(self, shards: Shards) -> None:
         self._shards = shards
-        self._newest: weakref.ref[ShareStorage] | None = None
+        self._newest: list[weakref.ref[ShareStorage]] = []
 
     def new_parameter(self, cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
         """Stands in for `Parameter.__new__`. A Parameter's class cannot be changed once a graph may hold it."""
@@ -38,15 +39,13 @@ class Weights:
         elif cls is nn.Parameter and is_worth_sharding(data) and self._can_shard():
             data = adopted(self._shards, data)
             # Its maker may never run an operator on it, and holds its memory for now.
-            if self._newest is not None and (earlier := self._newest()) is not None:
-                earlier.cut_if_free()
-            self._newest = weakref.ref(data.split_storage)
+            self._shards.cut_free(self._newest)
+            self._newest = [weakref.ref(data.split_storage)]
         if not isinstance(data, ShardedTensor):
             return plain_parameter(cls, data, requires_grad)
         weight = wrap(data.split_layout, data.split_storage, None, data)
         weight.__class__ = ShardedParameter
-        if weight.is_floating_point():  # even a frozen weight, which may be thawed
-            weight.requires_grad_().register_hook(functools.partial(_shard_gradient, weakref.ref(weight)))
+        clear_hooks(weight)
         return weight.requires_grad_(requires_grad)
 
     def _can_shard(self) -> bool:
@@ -74,3 +73,6 @@ def _shard_gradient(reference: weakref.ref[Any], gradient: Tensor | None) -> Ten
         term = term.new_empty_strided(window.size, window.stride).copy_(term)
     share = shards.ranks.share_of_sum(flat(term)) if is_sum else shards.own_share(flat(term)).clone()
     return from_share(shards, share.to(gradient.dtype), window)
+
+
+always_hook(ShardedParameter, lambda weight: functools.partial(_shard_gradient, weakref.ref(weight)))

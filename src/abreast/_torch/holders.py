@@ -1,4 +1,8 @@
-"""Who else holds a tensor's memory."""
+"""What a tensor holds, and who else holds its memory."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,4 +14,20 @@ def is_only_holder(tensor: Tensor) -> bool:
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:
-    return storage._cdata
+    return int(storage._cdata)
+
+
+def always_hook(kind: Any, hook_for: Callable[[Any], Callable[[Any], Any]]) -> None:
+    """Keep a gradient hook on each tensor of a class, from its first `clear_hooks`. Unpickling replaces all hooks."""
+    stock: Any = vars(torch._C.TensorBase)["_backward_hooks"]
+
+    def replace(tensor: Tensor, hooks: Any) -> None:
+        hooks = OrderedDict() if hooks is None else hooks
+        hooks[-1] = hook_for(tensor)
+        stock.__set__(tensor, hooks)
+
+    kind._backward_hooks = property(stock.__get__, replace)
+
+
+def clear_hooks(tensor: Tensor) -> None:
+    tensor._backward_hooks = None
