@@ -35,7 +35,9 @@ class Layer(nn.Module):
         super().__init__()
         self.heads = heads
         self.norm, self.qkv, self.out = nn.LayerNorm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x):
@@ -82,7 +84,9 @@ def resnet(size=32, batch=64, width=16, depth=5):
     blocks = list(map(Residual, widths, widths[1:]))
     stem = nn.Conv2d(3, width, 3, padding=1, bias=False), nn.BatchNorm2d(width), nn.ReLU(inplace=True)
     model = nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4 * width, 32))
-    return Task(model, (torch.randn(batch, 3, size, size), torch.randn(batch, 3, size, size)), contrastive, blocks, True)
+    return Task(
+        model, (torch.randn(batch, 3, size, size), torch.randn(batch, 3, size, size)), contrastive, blocks, True
+    )
 
 
 MODELS = {"unet": unet, "transformer": transformer, "resnet": resnet}

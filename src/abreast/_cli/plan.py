@@ -19,12 +19,14 @@ def add_to(commands: Any) -> None:
         help="say whether a script fits in memory, with no GPU",
         description="Trace a script's first two steps without their data, and report its peak memory, what holds it, "
         "and what would help. Exits with 0 if it fits, 1 if not, and 2 if it could not be traced.",
-        usage="abreast plan [--gpu NAME|SIZE] [-n N] [--json PATH] [--html PATH] (script.py | -m module) [args ...]",
+        usage="abreast plan [--gpu NAME|SIZE] [-n N] [--fit] [--json PATH] [--html PATH]\n"
+        "                    (script.py | -m module) [args ...]",
         allow_abbrev=False,
     )
     gpu = "a card such as a10g or 'rtx 4090', a size such as 24GiB, or cpu (default: this machine's card)"
     parser.add_argument("--gpu", metavar="NAME|SIZE", help=gpu)
     parser.add_argument("-n", type=int, default=1, help="plan for one rank of `abreast run -n N` (default: 1)")
+    parser.add_argument("--fit", action="store_true", help="show what `abreast run --fit` would choose")
     parser.add_argument("--json", type=Path, metavar="PATH", help="also write the plan to this file")
     parser.add_argument("--html", type=Path, metavar="PATH", help="also write a page with the step's memory over time")
     add_program_arguments(parser)
@@ -33,7 +35,7 @@ def add_to(commands: Any) -> None:
 
 def plan(options: argparse.Namespace) -> int:
     program = program_of(options, "plan")
-    request = request_for(program, options.gpu, options.n)
+    request = request_for(program, options.gpu, options.n, fit=options.fit)
     for flag, path in (("--json", options.json), ("--html", options.html)):
         if path is not None:
             _refuse_bad_destination(flag, path, program)

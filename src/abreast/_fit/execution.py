@@ -72,7 +72,7 @@ def _loop(of: Pass, all_chunks: Sequence[Chunks], memory: dict[int, Any], run: R
     def emit(position: int, chunk: Tensor) -> None:
         results[position] = _with_chunk(results[position], chunk, of.outputs[position], start, rows, of.length)
 
-    for rows, count, body, schedule in all_chunks:  # noqa: B007
+    for rows, count, body, schedule in all_chunks:
         for _ in range(count):
             inner = {}
             for value, position, view, step in body.inputs:

@@ -167,11 +167,16 @@ class Fitter:
     def _is_left_alone(self, module: nn.Module, trains: bool, shapes: Shapes) -> bool:
         stepped = self._optimizers.values()
         is_steady = self._passes >= _MOST_PASSES or (
-            self._passes >= _STEPS and min(stepped, default=0) >= _STEPS and not any(each.room.future_state for each in self._steps.values())
+            self._passes >= _STEPS
+            and min(stepped, default=0) >= _STEPS
+            and not any(each.room.future_state for each in self._steps.values())
         )
         if self._has_helped or self._calls or not shapes or (trains and not is_steady):
             return False
-        if not any(known_trains >= trains and _is_within(shapes, known) for known_trains, known in self._fitting.get(module, ())):
+        if not any(
+            known_trains >= trains and _is_within(shapes, known)
+            for known_trains, known in self._fitting.get(module, ())
+        ):
             return False
         if trains:
             self._eager.close()
@@ -188,7 +193,9 @@ class Fitter:
         calls, self._calls = self._calls, {}
         self._has_helped |= choice.has_remedies and has_backward
         for reference, trains, shapes in () if choice.has_remedies else calls:
-            if (module := reference()) is not None and (trains, shapes) not in (known := self._fitting.setdefault(module, [])):
+            if (module := reference()) is not None and (trains, shapes) not in (
+                known := self._fitting.setdefault(module, [])
+            ):
                 known[:] = [*known[-_MOST_SHAPES:], (trains, shapes)]
         if self.choice is None or choice.plain_peak_bytes >= self.choice.plain_peak_bytes:
             self.choice = choice

@@ -63,7 +63,9 @@ class _Numbered:
         for at, node in enumerate(self.nodes):
             reads = tuple(numbers[value] if value in numbers else number(value, 0) for value in node.reads)
             made = [each() for each in node.makes]
-            makes = [number(value if value and value.node else None, n) for value, n in zip(made, node.sizes, strict=True)]
+            makes = [
+                number(value if value and value.node else None, n) for value, n in zip(made, node.sizes, strict=True)
+            ]
             work = node.work
             kernel = Kernel(work, at, node.has_effects)
             tasks.append(Task(kernel, reads, makes, work.seconds, work.scratch, node.is_fresh, work.writes_first))
@@ -129,7 +131,13 @@ class Graph:
         return self.room.in_use(self._holding)
 
     def root_bytes(self) -> int:
-        return sum({deferring.address_of(each.memory): each.nbytes for each in self._roots.values() if each.memory is not None}.values())
+        return sum(
+            {
+                deferring.address_of(each.memory): each.nbytes
+                for each in self._roots.values()
+                if each.memory is not None
+            }.values()
+        )
 
     def compute(self, required: Sequence[Value], spare: int = 0) -> None:
         """Raises NoRoom. `spare` bytes are left free afterwards, if they can be."""

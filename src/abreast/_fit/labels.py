@@ -56,7 +56,9 @@ def labelling_of(
 def _axes(call: Call) -> Axes | None:
     """Where a split spells a mean as a sum, a chunk runs the operator itself, so that a whole step stays as it was."""
     operator = call.operator
-    if call.get("dropout_p") or (torch.Tag.nondeterministic_seeded in operator.op.tags and call.get("dropout_p") is None):
+    if call.get("dropout_p") or (
+        torch.Tag.nondeterministic_seeded in operator.op.tags and call.get("dropout_p") is None
+    ):
         return None
     if operator.packet is aten.mean:
         return reduction(call, across=True)

@@ -50,7 +50,9 @@ class Body(NamedTuple):
 
 
 class Pass:
-    def __init__(self, program: Program, region: Region, members: list[int], makes: list[int], shared: set[int]) -> None:
+    def __init__(
+        self, program: Program, region: Region, members: list[int], makes: list[int], shared: set[int]
+    ) -> None:
         """`shared` has the values that its members make and that it reads by chunks."""
         self._program, self._region, self._members, self._shared = program, region, members, shared
         self.length = region.length
@@ -197,7 +199,9 @@ def with_passes(program: Program, finder: Finder, regions: Sequence[Region], lar
     for at in finder.relevant:
         sources = [(position, value, program.makers.get(value)) for position, value in enumerate(tasks[at].reads)]
         aligned = {position for position, _, _ in sources if at in home and home[at].is_aligned(at, position)}
-        waits = [(position not in aligned and maker in home, maker) for position, _, maker in sources if maker is not None]
+        waits = [
+            (position not in aligned and maker in home, maker) for position, _, maker in sources if maker is not None
+        ]
         depths[at] = max((depths[maker] + wait for wait, maker in waits), default=0)
         for position, value, maker in sources:
             if position not in aligned:

@@ -82,7 +82,9 @@ class Schedule:
             last = [value for value in dict.fromkeys(task.reads) if value not in alive and value != BLANK]
             takes_first = task.writes_first and task.reads[0] in last and task.reads[0] in program.makers
             held += sum(sizes[value] for value in (*unused, *last))
-            self.steps.append(Step(task, unused + last, held - (sizes[task.reads[0]] if takes_first else 0), takes_first))
+            self.steps.append(
+                Step(task, unused + last, held - (sizes[task.reads[0]] if takes_first else 0), takes_first)
+            )
             held -= sum(sizes[value] for value in task.makes)
             alive.difference_update(task.makes)
             alive.update(last)

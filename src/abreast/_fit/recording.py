@@ -90,7 +90,11 @@ def _spelled(graph: Graph, operator: Operator, args: Sequence[Any], kwargs: Mapp
         if work is None:
             return NotImplemented
         made, fill = _blank(graph, work.results[0]), _FACTORIES[operator.packet]
-        return made if fill is None else made.fill_(Call(operator, args, kwargs).get(fill) if isinstance(fill, str) else fill)
+        return (
+            made
+            if fill is None
+            else made.fill_(Call(operator, args, kwargs).get(fill) if isinstance(fill, str) else fill)
+        )
     if operator.op in LIKELIHOODS and args[3] == MEAN and args[0].dim() > 1:
         call = Call(operator, args, kwargs)
         if call.self.dtype in HALF_PRECISION or call.weight is not None:
@@ -121,7 +125,10 @@ def _record(graph: Graph, operator: Operator, args: Sequence[Any], kwargs: Mappi
         return _run_now(operator, args, kwargs, None)
     updated = operator.maybe_written if Call(operator, args, kwargs).get("training") else ()
     readable = functools.partial(_readable, graph)
-    args = [settled(each) if name in updated else mapped(each, Tensor, readable) for name, each in zip(operator.names, args, strict=False)]
+    args = [
+        settled(each) if name in updated else mapped(each, Tensor, readable)
+        for name, each in zip(operator.names, args, strict=False)
+    ]
     kwargs = {name: mapped(each, Tensor, readable) for name, each in kwargs.items()}
     if (work := _work(graph, operator, args, kwargs)) is None:
         return _run_now(operator, args, kwargs, graph)
@@ -199,7 +206,9 @@ def _describe(arguments: Any, key: list[Any]) -> None:
             key.append(kind)
 
 
-def _cached(operator: Operator, args: Any, kwargs: Mapping[str, Any], extra: Any, make: Callable[[list[Any]], Any]) -> Any:
+def _cached(
+    operator: Operator, args: Any, kwargs: Mapping[str, Any], extra: Any, make: Callable[[list[Any]], Any]
+) -> Any:
     description = [operator, extra, torch.get_default_dtype(), *kwargs]
     _describe([*args, *kwargs.values()], description)
     key = tuple(description)
@@ -218,7 +227,9 @@ def _work(graph: Graph, operator: Operator, args: Sequence[Any], kwargs: Mapping
             return None
         return describe(operator, args, kwargs, graph.device, graph.room.card)
 
-    is_random = bool(kwargs.get("dropout_p") or (_RANDOM in operator.op.tags and Call(operator, args, kwargs).get("dropout_p")))
+    is_random = bool(
+        kwargs.get("dropout_p") or (_RANDOM in operator.op.tags and Call(operator, args, kwargs).get("dropout_p"))
+    )
     work: Work | None = _cached(operator, args, kwargs, (graph.device, graph.room.card, is_random), make)
     return work
 
@@ -262,7 +273,11 @@ def _run_now(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any],
             return original
         if goes_on_in is None or is_foreign or operator.written or not is_ordinary(tensor):
             return tensor
-        if tensor.device != goes_on_in.device or not tensor.is_floating_point() or id(modes.storage_of(tensor)) in sources:
+        if (
+            tensor.device != goes_on_in.device
+            or not tensor.is_floating_point()
+            or id(modes.storage_of(tensor)) in sources
+        ):
             return tensor
         sources.add(id(modes.storage_of(tensor)))
         value = goes_on_in.holding(tensor.as_strided((0,), (1,), 0))
@@ -281,7 +296,9 @@ def _view(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         meta.set_(torch.UntypedStorage(cell.nbytes, device="meta"), window.offset, window.size, window.stride)
         _torch.set_lazy_bits(meta, element.conjugate, element.negative)
         views = operator.plain_view(meta, *mapped(list(args[1:]), Tensor, lambda each: each.to("meta")), **kwargs)
-        return mapped(views, Tensor, lambda each: View(Element.of(each)._replace(device=element.device), Window.of(each)))
+        return mapped(
+            views, Tensor, lambda each: View(Element.of(each)._replace(device=element.device), Window.of(each))
+        )
 
     views = _cached(operator, args, kwargs, cell.nbytes, make)
     # A view shares its base's version counter, which only tensors made outside inference mode have.

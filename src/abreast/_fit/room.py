@@ -108,7 +108,7 @@ class Room:
                 return float("inf") if self._asked else total
             allowed = torch.cuda.get_per_process_memory_fraction(self.device) * total
             return min(free + torch.cuda.memory_reserved(self.device), allowed)
-        status, slack = _fields("/proc/self/status"), _LIBRARY_BYTES + _THREAD_BYTES * torch.get_num_threads()
+        status, slack = process_fields(), _LIBRARY_BYTES + _THREAD_BYTES * torch.get_num_threads()
         left = [_free_memory() / self._ranks]
         for kind, field in ((resource.RLIMIT_DATA, "VmData"), (resource.RLIMIT_AS, "VmSize")):
             if (most := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
@@ -130,7 +130,9 @@ class Room:
             for group in getattr(optimizer, "param_groups", ()):
                 weights = [each for each in group["params"] if each.requires_grad and each.device == self.device]
                 sizes = [each.nbytes for each in weights if not _torch.has_own_dispatch(each) and not each.is_sparse]
-                states = _STATES.get(kind, 0) + sum(bool(group.get(each)) for each in ("amsgrad", "momentum", "centered"))
+                states = _STATES.get(kind, 0) + sum(
+                    bool(group.get(each)) for each in ("amsgrad", "momentum", "centered")
+                )
                 self.future_state += states * sum(sizes) * (not optimizer.state)
                 self.weight_bytes += sum(sizes)
                 self.lasting_bytes += (2 + states) * sum(sizes)
@@ -157,6 +159,10 @@ def _storages(tensors: list[Tensor]) -> dict[int, int]:
             if storage is not None and storage.device.type == "cpu":
                 found[deferring.address_of(tensor)] = storage.nbytes()
     return found
+
+
+def process_fields() -> dict[str, int]:
+    return _fields("/proc/self/status")
 
 
 def _fields(path: str) -> dict[str, int]:

@@ -97,7 +97,9 @@ class Search:
                 return
         has_passes = any(isinstance(task.action, Pass) for task in program.tasks)
         for share in _SHARES_FOR_PASSES[: None if has_passes else 1]:
-            roomy = dataclasses.replace(program, tasks=[self._with_room(task, int(room * share)) for task in program.tasks])
+            roomy = dataclasses.replace(
+                program, tasks=[self._with_room(task, int(room * share)) for task in program.tasks]
+            )
             tastes = TASTES[: 1 if share > _SHARES_FOR_PASSES[1] else None]
             played = (with_recomputation(roomy, room, spare, taste._replace(offloads=offloads)) for taste in tastes)
             if (best := min(filter(None, played), key=self._cost, default=None)) is None:
@@ -107,7 +109,9 @@ class Search:
     def _with_room(self, task: Task, room: int) -> Task:
         if not isinstance(task.action, Pass):
             return task
-        return dataclasses.replace(task, scratch=task.scratch + min(room, self._search(task.action, task.action.length).plain.peak))
+        return dataclasses.replace(
+            task, scratch=task.scratch + min(room, self._search(task.action, task.action.length).plain.peak)
+        )
 
     def _search(self, of: Pass, rows: int) -> "Search":
         if (of, rows) not in self._inner:

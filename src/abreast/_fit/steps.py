@@ -20,7 +20,9 @@ _SMALL_SHARE = 1 / 16  # of the budget, which the script's own results may take
 
 
 class Steps(Graph):
-    def __init__(self, room: Room, ended: Callable[["Steps", Choice, bool], None], refuse: Callable[["Steps", Choice], NoReturn]) -> None:
+    def __init__(
+        self, room: Room, ended: Callable[["Steps", Choice, bool], None], refuse: Callable[["Steps", Choice], NoReturn]
+    ) -> None:
         """`ended` is told of each step, and whether it had a backward pass. `refuse` is told the least that one needs."""
         super().__init__(room)
         self._ended, self._refuse = ended, refuse
@@ -103,7 +105,10 @@ class Steps(Graph):
         """
         self.held_bytes()  # so that the budget is known
         allowance = self.room.aim * _SMALL_SHARE + self.root_bytes() * settles_all
-        others = sorted(set(self.live_values()).difference(gradients), key=lambda value: (value.nbytes, value.node and value.node.serial))
+        others = sorted(
+            set(self.live_values()).difference(gradients),
+            key=lambda value: (value.nbytes, value.node and value.node.serial),
+        )
         small = [value for value in others if (allowance := allowance - value.nbytes) >= 0]
         tiny = [value for value in small if value.nbytes <= self.room.aim * _SMALL_SHARE**3]
         options = [[*gradients, *small], *[[*gradients, *tiny]] * (len(tiny) < len(small))]

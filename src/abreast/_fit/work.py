@@ -88,7 +88,9 @@ class Work:
         row = [self.arguments[name] for name in self.names]
         for place, value in (*zip(self.places, (view.layout for view in self.views), strict=True), *self.sizes):
             place.put(row, value)
-        arguments = {name: tuple(each) if type(each) is list else each for name, each in zip(self.names, row, strict=True)}
+        arguments = {
+            name: tuple(each) if type(each) is list else each for name, each in zip(self.names, row, strict=True)
+        }
         results = tuple(view.layout for view in self.results)
         held, passing = scratch_of(trace.Call(str(self.operator.op), arguments, results), self.card)
         self.arguments = arguments
@@ -112,7 +114,9 @@ class Work:
                 )
         changes: dict[str, Any] = {"views": views, "results": results, "sizes": list(sizes.items())}
         share = self.share * rows / of if is_mean else self.share
-        return dataclasses.replace(self, flops=self.flops * rows / of, share=share, fraction=self.fraction * rows / of, **changes)
+        return dataclasses.replace(
+            self, flops=self.flops * rows / of, share=share, fraction=self.fraction * rows / of, **changes
+        )
 
     def run(self, row: Sequence[Any], memories: Sequence[Tensor]) -> list[Tensor]:
         """`row` has the call's other arguments. Each result's memory is laid out as `results` says."""
@@ -147,7 +151,9 @@ def _conformed(result: Tensor | None, view: View) -> Tensor:
     if not size:
         return result.clone()  # a mean loss lies in the storage that the unreduced loss had
     if result.dtype is view.element.dtype and not result.is_conj() and not result.is_neg():
-        if result.stride() == stride or all(n == 1 or a == b for n, a, b in zip(size, stride, result.stride(), strict=True)):
+        if result.stride() == stride or all(
+            n == 1 or a == b for n, a, b in zip(size, stride, result.stride(), strict=True)
+        ):
             return result
     return result.new_empty_strided(size, stride, dtype=view.element.dtype).copy_(result)
 

@@ -22,6 +22,7 @@ class Card(NamedTuple):
     total_bytes: int  # as CUDA reports it, which is less than the box says
     capability: tuple[int, int] | None  # None for the CPU
     threads: int = 1  # on which the CPU's choice of kernels depends
+    most_bytes: int | None = None  # that one rank's tensors may take, where that is known
 
     @property
     def is_cpu(self) -> bool:
@@ -30,8 +31,9 @@ class Card(NamedTuple):
     def usable_bytes(self, ranks: int = 1) -> int:
         """What is left for one rank's allocator."""
         if self.is_cpu:
-            return self.total_bytes // ranks
-        return max(self.total_bytes - _CONTEXT_BYTES - _COLLECTIVE_BYTES * (ranks > 1), 0)
+            return self.most_bytes or self.total_bytes // ranks
+        usable = max(self.total_bytes - _CONTEXT_BYTES - _COLLECTIVE_BYTES * (ranks > 1), 0)
+        return min(usable, self.most_bytes or usable)
 
 
 # The first of a name is what the name means without a size. Totals are in GiB, and err on the low side.

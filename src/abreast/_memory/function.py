@@ -15,11 +15,13 @@ from abreast._script.execution import end_with
 from abreast._script.job import Program
 
 
-def plan(script: str | os.PathLike[str], /, *arguments: object, gpu: str | None = None, n: int = 1) -> Plan:
+def plan(
+    script: str | os.PathLike[str], /, *arguments: object, gpu: str | None = None, n: int = 1, fit: bool = False
+) -> Plan:
     """Predict the memory that `python script *arguments` would need on each of `n` cards, without allocating it.
 
-    `gpu` is a card's name, a size such as "24GiB", or "cpu". For a module, give "-m" and then its name. The result
-    prints as `abreast plan` does, and has the keys of its JSON as attributes. The script runs in other processes,
+    `gpu` is a card's name, a size such as "24GiB", or "cpu". For a module, give "-m" and then its name. With
+    `fit`, the plan is for `abreast run --fit`. The result prints as `abreast plan` does, and has the keys of its JSON as attributes. The script runs in other processes,
     and changes none of its files. If it cannot be traced, a RuntimeError says why.
     """
     if not isinstance(script, str | os.PathLike) or not isinstance(gpu, str | None):
@@ -28,7 +30,7 @@ def plan(script: str | os.PathLike[str], /, *arguments: object, gpu: str | None 
     is_module = words[0] == "-m" and len(words) > 1
     program = Program(words[is_module], tuple(words[is_module + 1 :]), is_module)
     program.check()
-    request = request_for(program, gpu, n)
+    request = request_for(program, gpu, n, fit=bool(fit))
     # A fresh process, since the caller's may have started CUDA or threads, which a fork does not survive.
     with tempfile.TemporaryDirectory(prefix="abreast-") as folder:
         letter = Path(folder, "letter")

@@ -1,35 +1,45 @@
 """From a script to its plan."""
 
-import shlex
+import dataclasses
 
 from abreast._errors import UsageError
 from abreast._memory.batches import Batches
 from abreast._memory.breakdown import Breakdown
 from abreast._memory.cards import COMMON_CARDS, Card
 from abreast._memory.doubts import doubts
+from abreast._memory.fitting import start_fitting
 from abreast._memory.growth import growth_of
 from abreast._memory.remedies import Remedies
-from abreast._memory.replay import fits
+from abreast._memory.replay import Budget, fits, peak_of
 from abreast._memory.run import Variant
 from abreast._memory.runner import with_runner
 from abreast._memory.study import Study
+from abreast._memory.trace import Trace
 from abreast._report.plan import Basis, Plan
 from abreast._script.job import Program
 
 
-def plan_of(program: Program, card: Card, ranks: int) -> Plan:
-    return with_runner(card, lambda runner: _plan(Study(runner, Variant(program, ranks), card)))
+def plan_of(program: Program, card: Card, ranks: int, *, fit: bool = False) -> Plan:
+    return with_runner(card, lambda runner: _plan(Study(runner, Variant(program, ranks), card), fit))
 
 
-def _plan(study: Study) -> Plan:
-    run, peak, budget, program = study.run, study.peak, study.budget, study.variant.program
+def _plan(study: Study, fit: bool) -> Plan:
+    run, peak, budget = study.run, study.peak, study.budget
     if not peak.allocated:
         advice = "" if budget.card.is_cpu else " on a GPU. For a script that trains on the CPU, pass `--gpu cpu`"
         raise UsageError(f"the script put no tensor{advice or ' in memory'}.")
     if not run.trace.modules and not run.backward_passes and not run.steps:
         raise UsageError("the script ended before it ran any model, so there is nothing to plan.")
     with_other_guesses = study.start(guesses_otherwise=True) if run.guessed_at else None
-    remedies = Remedies(study) if run.backward_passes or run.steps else None
+    fitting = start_fitting(study)
+    fitted = fitting() if fit else None
+    if isinstance(fitted, str):
+        raise UsageError(f"it could not be traced with --fit: {fitted}")
+    if fitted is not None and fitted.trace is not None and not peak.fits:
+        plan = _of_trace(study, fitted.trace, fitted.budget)
+        return dataclasses.replace(plan, fit=fitted.choice, notes=tuple(doubts(study, with_other_guesses)))
+    trains = run.backward_passes or run.steps
+    remedies = Remedies(study, None if fit or peak.fits else fitting) if trains else None
     pending_growth = None if run.inputs is None else growth_of(study, run.inputs)
     batches = None if run.inputs is None else Batches(study, run.inputs)
     if remedies is not None and batches is not None:
@@ -43,9 +53,24 @@ def _plan(study: Study) -> Plan:
             f"There is no table of sizes, since the script could not be run with another than {run.inputs.size}."
         )
     others = () if peak.fits or budget.card.is_cpu else COMMON_CARDS
-    breakdown = Breakdown(study.trace, peak)
+    return dataclasses.replace(
+        _of_trace(study, study.trace, budget),
+        fits_on=next((each.name for each in others if fits(study.trace, budget._replace(card=each))), None),
+        batch=None if batches is None else batches.own,
+        max_batch=max_batch,
+        max_batch_basis=basis,
+        growth=growth,
+        remedies=ranked,
+        notes=tuple(notes),
+        fit=fitted and fitted.choice,
+    )
+
+
+def _of_trace(study: Study, trace: Trace, budget: Budget) -> Plan:
+    peak = study.peak if trace is study.trace else peak_of(trace, budget)
+    breakdown = Breakdown(trace, peak)
     return Plan(
-        command=shlex.join(["-m"] * program.is_module + [program.target, *program.arguments]),
+        command=study.variant.program.command,
         gpu=budget.card.name,
         gpus=budget.ranks,
         total_bytes=budget.card.total_bytes,
@@ -55,16 +80,16 @@ def _plan(study: Study) -> Plan:
         peak_reserved_bytes=peak.reserved,
         peak_between_operators_bytes=peak.between_operators,
         peak=breakdown.moment_of_peak(),
-        fits_on=next((each.name for each in others if fits(study.trace, budget._replace(card=each))), None),
-        batch=None if batches is None else batches.own,
-        max_batch=max_batch,
-        max_batch_basis=basis,
+        fits_on=None,
+        batch=None,
+        max_batch=None,
+        max_batch_basis=Basis.NOT_TRACED,
         breakdown=breakdown.by_kind(),
         by_module=breakdown.by_module(),
         by_line=breakdown.by_line(),
         largest_tensors=breakdown.largest_tensors(),
-        growth=growth,
-        remedies=ranked,
-        notes=tuple(notes),
+        growth=None,
+        remedies=(),
+        notes=(),
         timeline=breakdown.timeline(),
     )

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import shlex
 from collections.abc import Callable, Iterator
 
 import torch
@@ -11,12 +10,15 @@ from abreast._memory import rewrites, treatments
 from abreast._memory.attention import attentions, with_fused_attention
 from abreast._memory.batches import Batches
 from abreast._memory.blocks import blocks_of, spelled
+from abreast._memory.fitting import Fitted
 from abreast._memory.replay import Budget, fits, peak_of
 from abreast._memory.run import Run
 from abreast._memory.study import Pending, Study
 from abreast._memory.trace import Kind, Layout, Phase, Trace
 from abreast._memory.training import Training
+from abreast._report import fit_words
 from abreast._report.plan import Basis, Remedy
+from abreast._report.plan_words import amount
 
 _LEAST_SAVING = 0.02  # of the peak
 _ROOMY = 0.75  # of the budget. A script that applies a remedy may leave other gaps in memory than its trace.
@@ -31,8 +33,9 @@ _CHECKPOINT = "block.forward = functools.partial(torch.utils.checkpoint.checkpoi
 class Remedies:
     """Making one starts the traces that depend on no other, so that they run beside the rest of the plan."""
 
-    def __init__(self, study: Study) -> None:
+    def __init__(self, study: Study, fitting: Callable[[], Fitted | str] | None) -> None:
         self._study, self._trace, self._run = study, study.trace, study.run
+        self._command, self._pending_fit = study.variant.program.command, fitting
         self._blocks = blocks_of(self._trace)
         self._attentions = attentions(self._trace)
         self._checkpointing, self._checkpoint_line = self._way_to_checkpoint()
@@ -60,11 +63,15 @@ class Remedies:
         found += [each for each in self._small_changes() if each.helps]
         if not self._study.peak.fits and not any(each.fits and each.exact and each.gpus == 1 for each in found):
             found += filter(None, [self._together(batches)])
+        found += self._fit()
 
         def rank(remedy: Remedy) -> tuple[object, ...]:
             cost: tuple[float, ...] = (not remedy.exact, remedy.gpus) if remedy.fits else ()
             if remedy.fits and not self._study.peak.fits:
-                cost += (round(remedy.extra_flops_share, 1),)
+                cost += (
+                    remedy.name != "--fit",
+                    round(remedy.extra_flops_share, 1),
+                )  # that one needs no change to the script
             return not remedy.helps, not remedy.fits, cost, remedy.peak_allocated_bytes
 
         return tuple(sorted(found, key=rank))
@@ -223,9 +230,8 @@ class Remedies:
             return lambda: self._no_remedy(f"{2 * own} GPUs", "Cards divide the batch, and it has too few examples.")
         budgets = [self._study.budget._replace(ranks=count) for count in counts]
         enough = (each for each in budgets if fits(batches.estimated(-(-batches.own * own // each.ranks)), each))
-        budget, program = next(enough, budgets[-1]), self._study.variant.program
-        words = shlex.join(["-m"] * program.is_module + [program.target, *program.arguments])
-        name, apply = f"{budget.ranks} GPUs", f"abreast run -n {budget.ranks} {words}"
+        budget = next(enough, budgets[-1])
+        name, apply = f"{budget.ranks} GPUs", f"abreast run -n {budget.ranks} {self._command}"
         why_not = "Each card still holds all the weights, gradients and state, and whatever has to be gathered."
         pending = self._study.start(ranks=budget.ranks)
         return lambda: self._awaited(
@@ -237,7 +243,7 @@ class Remedies:
         )
 
     def _sharding(self, batches: Batches) -> Remedy:
-        own, names = self._study.variant.ranks, [each.name for each in self._blocks]
+        own = self._study.variant.ranks
         lasting = (Kind.WEIGHTS, Kind.GRADIENTS, Kind.OPTIMIZER_STATE)
         at = self._study.peak.at
         held = sum(each.nbytes for each in self._trace.storages if each.kind in lasting and each.born <= at < each.dies)
@@ -247,29 +253,29 @@ class Remedies:
 
         def sharded(count: int) -> tuple[Trace, Budget]:
             trace = batches.estimated(own * -(-batches.own // count))
-            return rewrites.with_sharding(trace, count, names), self._study.budget._replace(ranks=count)
+            return rewrites.with_sharding(trace, count), self._study.budget._replace(ranks=count)
 
         counts = [2**power for power in range(1, _MOST_SHARDS.bit_length()) if 2**power >= own]
         count = next((each for each in counts if fits(*sharded(each))), max(_MOST_GPUS, own))
-        rows = -(-batches.own // count)
-        units = f"[*{spelled(self._blocks, self._trace)}, model]" if self._blocks else "[model]"
-        apply = f"Under torchrun --nproc-per-node {count}, with a batch of {rows} in each process: "
-        apply += f"for unit in {units}: torch.distributed.fsdp.fully_shard(unit)"
-        change = f"The whole batch becomes {rows * count}." * (rows * count != batches.own) or self._mixing(batches)
-        note = f"The script must be rewritten for torchrun. {change}".strip()
         trace, budget = sharded(count)
-        why_not = "Each card would still gather large parts of the model whole."
-        return self._remedy(
-            "sharding",
-            trace,
-            apply,
-            note,
-            why_not=why_not,
-            exact=not change,
-            basis=Basis.REWRITTEN,
-            budget=budget,
-            repeats=0,
-        )
+        why_not = "Each card would still hold its activations, and gather the largest weight whole."
+        apply = f"abreast run -n {count} --shard {self._command}"
+        return self._remedy("sharding", trace, apply, why_not=why_not, basis=Basis.REWRITTEN, budget=budget, repeats=0)
+
+    def _fit(self) -> Iterator[Remedy]:
+        if self._pending_fit is None:
+            return
+        if isinstance(fitted := self._pending_fit(), str):
+            yield dataclasses.replace(self._no_remedy("--fit", f"Its trace failed: {fitted}"), basis=Basis.NOT_TRACED)
+        elif fitted.trace is None:
+            yield self._no_remedy("--fit", f"The least that it can reach is {amount(fitted.choice.peak_bytes)}.")
+        else:
+            ranks, share = self._study.variant.ranks, fitted.choice.extra_flops_share
+            apply = f"abreast run -n {ranks} --fit {self._command}"
+            note = f"With no change to the script: {'; '.join(fit_words.remedies(fitted.choice))}."
+            remedy = self._remedy("--fit", fitted.trace, apply, budget=fitted.budget)
+            extra = int(share * self._trace.flops * ranks)
+            yield dataclasses.replace(remedy, note=note, extra_flops=extra, extra_flops_share=share)
 
     def _small_changes(self) -> Iterator[Remedy]:
         if self._run.optimizers and self._run.optimizers <= _FUSED_OPTIMIZERS:

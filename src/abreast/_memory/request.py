@@ -18,6 +18,7 @@ class Request(NamedTuple):
     card: Card
     ranks: int
     is_card_assumed: bool
+    fit: bool
 
     def answer(self) -> Plan:
         gc.disable()  # importing torch takes seconds, of which the collector's scans would be a fifth
@@ -28,13 +29,13 @@ class Request(NamedTuple):
             finish_importing()
         finally:
             gc.enable()
-        plan = plan_of(self.program, self.card, self.ranks)
+        plan = plan_of(self.program, self.card, self.ranks, fit=self.fit)
         note = f"No card was named and this machine has none, so the plan is for an {_DEFAULT_CARD}. Use --gpu NAME."
         return dataclasses.replace(plan, notes=(note, *plan.notes)) if self.is_card_assumed else plan
 
 
-def request_for(program: Program, gpu: str | None, ranks: int) -> Request:
+def request_for(program: Program, gpu: str | None, ranks: int, *, fit: bool = False) -> Request:
     if type(ranks) is not int or not 1 <= ranks <= _MOST_RANKS:
         raise UsageError(f"-n {ranks!r} is not a number of GPUs: use 1 to {_MOST_RANKS}.")
     card = own_card() if gpu is None else card_named(gpu)
-    return Request(program, card or card_named(_DEFAULT_CARD), ranks, card is None)
+    return Request(program, card or card_named(_DEFAULT_CARD), ranks, card is None, fit)

@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from itertools import accumulate
 
 from abreast._memory.trace import NEVER, Kind, Phase, Storage, Trace
 from abreast._words import words
 
+_LEAST_SHARDED_BYTES = 64 << 10
 _IN_PLACE_UNWATCHED = words("add scatter scatter_add index_put index_add masked_scatter")
 
 
@@ -70,19 +72,29 @@ def with_accumulation(trace: Trace) -> Trace:
     return dataclasses.replace(trace, storages=storages)
 
 
-def with_sharding(trace: Trace, ranks: int, blocks: Sequence[str]) -> Trace:
-    """As FSDP2 holds it, with each block a unit, and the rest of the model another."""
-    units: Counter[str] = Counter()
+def lasting_bytes(trace: Trace) -> int:
+    """The most that weights, gradients, optimizer state and the optimizer's temporaries take at once."""
+    changes: Counter[int] = Counter()
     for each in trace.storages:
-        if each.kind is Kind.WEIGHTS and each.dies >= len(trace.operations):
-            units[next((name for name in blocks if f"{each.site.module}.".startswith(f"{name}.")), "")] += each.nbytes
-    # A unit's weights, its gradients and the buffer that they are reduced from. Blocks are also gathered one ahead.
-    whole = 3 * units.pop("", 0) + 5 * max(units.values(), default=0)
+        if _is_lasting(trace, each):
+            changes[each.born] += each.nbytes
+            changes[each.dies] -= each.nbytes
+    return max(accumulate(changes[at] for at in sorted(changes)), default=0)
+
+
+def _is_lasting(trace: Trace, storage: Storage) -> bool:
+    is_kept = storage.kind in (Kind.WEIGHTS, Kind.GRADIENTS, Kind.OPTIMIZER_STATE)
+    return is_kept or _is_optimizers_temporary(trace, storage)
+
+
+def with_sharding(trace: Trace, ranks: int) -> Trace:
+    """As `--shard` holds it. The largest weight is also there whole, with its gradient and the buffer for its sum."""
+    largest = max((each.nbytes for each in trace.storages if each.kind is Kind.WEIGHTS), default=0)
 
     def nbytes_of(storage: Storage) -> int:
-        is_sharded = storage.kind in (Kind.WEIGHTS, Kind.GRADIENTS, Kind.OPTIMIZER_STATE)
-        return -(-storage.nbytes // ranks) if is_sharded or _is_optimizers_temporary(trace, storage) else storage.nbytes
+        is_sharded = _is_lasting(trace, storage) and storage.nbytes >= _LEAST_SHARDED_BYTES
+        return -(-storage.nbytes // ranks) if is_sharded else storage.nbytes
 
     sharded = _resized(trace, nbytes_of)
-    sharded.storages.append(dataclasses.replace(trace.storages[0], nbytes=whole, born=0, dies=NEVER))
+    sharded.storages.append(dataclasses.replace(trace.storages[0], nbytes=3 * largest, born=0, dies=NEVER))
     return sharded

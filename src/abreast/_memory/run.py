@@ -48,6 +48,8 @@ class Variant:
     batch_sizes: dict[int, int] = field(default_factory=dict)  # DataLoaders' own, to those that replace them
     lengths: dict[int, int] = field(default_factory=dict)  # likewise, for their batches' other axes
     treatments: Sequence[Callable[[Training], None]] = ()
+    # Its value is called at the end, with any error that caused it. It gives the run's `outcome`, or None for a failure.
+    surroundings: Callable[[], AbstractContextManager[Any]] | None = None
     guesses_otherwise: bool = False
     accepts: Callable[[Inputs], bool] = lambda inputs: True  # or the run ends before its first backward pass
 
@@ -71,6 +73,7 @@ class Run:
     libraries: list[str]  # the modules that it imported
     seconds: float
     resident_bytes: int
+    outcome: Any
 
 
 def trace_run(machine: HollowMachine, variant: Variant, finish: Callable[[Any], NoReturn]) -> NoReturn:
@@ -80,14 +83,15 @@ def trace_run(machine: HollowMachine, variant: Variant, finish: Callable[[Any], 
     recorder = Recorder(machine.card_planned)
     recorder.guesses.is_alternative = variant.guesses_otherwise
     compiled: list[object] = []
+    outcome_of: Callable[[BaseException | None], Any] = lambda error: None  # noqa: E731
 
-    def conclude() -> NoReturn:
+    def conclude(error: BaseException | None = None) -> NoReturn:
         try:
-            finish(result())
+            finish(result(outcome_of(error)))
         except Exception:  # which the script must not catch
             finish(f"abreast failed to sum up the trace:\n{traceback.format_exc()}")
 
-    def result() -> Run | str:
+    def result(outcome: Any) -> Run | str:
         if machine.unsimulated:
             return f"{machine.unsimulated[0]} The script went on without it, as it would not on a card."
         if training.inputs is not None:
@@ -119,6 +123,7 @@ def trace_run(machine: HollowMachine, variant: Variant, finish: Callable[[Any], 
             [name for name, module in list(sys.modules.items()) if name not in known_modules and _is_library(module)],
             time.monotonic() - started,
             peak_resident,
+            outcome,
         )
 
     def check_inputs(inputs: Inputs) -> None:
@@ -144,12 +149,16 @@ def trace_run(machine: HollowMachine, variant: Variant, finish: Callable[[Any], 
             transparent_data_parallel(),
             loading.installed(),
             *([Session(LoneRank(variant.ranks)).active()] if variant.ranks > 1 else []),
-            training.following(),
         ):
             stack.enter_context(context)
+        if variant.surroundings is not None:
+            outcome_of = stack.enter_context(variant.surroundings())
+        stack.enter_context(training.following())
         try:
             execute(variant.program)
         except BaseException as error:
+            if outcome_of(error) is not None:
+                conclude(error)
             if not isinstance(error, SystemExit) or error.code:
                 finish(_failure(error, recorder))
         conclude()

@@ -14,6 +14,7 @@ from abreast._devices.interface import Devices
 from abreast._devices.one_process import OneProcess
 from abreast._errors import UsageError
 from abreast._explain import explain
+from abreast._fit.budget import Fit, fitting
 from abreast._parallel.data_parallel import transparent_data_parallel
 from abreast._patching import patched
 from abreast._script.execution import execute, exit_status
@@ -25,7 +26,9 @@ from abreast._split.session import Session
 _PARTS_WITHOUT_CARDS = 2
 
 
-def run_in_one_process(program: Program, n: int | None, *, simulate: bool, same_dropout: bool) -> int:
+def run_in_one_process(
+    program: Program, n: int | None, *, simulate: bool, same_dropout: bool, fit: Fit | None = None
+) -> int:
     """Returns the script's exit status. The patches stay until the script's threads and exit handlers are done."""
     process, status, patches = os.getpid(), 1, ExitStack()
 
@@ -44,6 +47,7 @@ def run_in_one_process(program: Program, n: int | None, *, simulate: bool, same_
 
         patches.enter_context(virtual_cards(n or _PARTS_WITHOUT_CARDS))
     patches.enter_context(_as_one_device(Session(_devices(n), same_dropout=same_dropout)))
+    patches.enter_context(fitting(fit))
     _become_bare_python()
     try:
         execute(program)

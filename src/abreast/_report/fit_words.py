@@ -1,6 +1,6 @@
 """What `--fit` says that it chose, or that it could not."""
 
-from abreast._report.plan import Choice
+from abreast._report.plan import Choice, Plan
 from abreast._report.plan_words import amount
 
 
@@ -19,7 +19,9 @@ def remedies(choice: Choice) -> list[str]:
 def chosen(choice: Choice, *, has_grown: bool = False, process_bytes: int = 0) -> str:
     budget = amount(choice.budget_bytes)
     budget += f", of which Python and torch take {amount(process_bytes)}" * bool(process_bytes)
-    needs = f"the step {'has grown, and ' * has_grown}needs {amount(choice.plain_peak_bytes)}, and the budget is {budget}"
+    needs = (
+        f"the step {'has grown, and ' * has_grown}needs {amount(choice.plain_peak_bytes)}, and the budget is {budget}"
+    )
     if not choice.has_remedies:
         return f"{needs}. It fits, and is left alone."
     extra = choice.extra_flops_share
@@ -28,12 +30,25 @@ def chosen(choice: Choice, *, has_grown: bool = False, process_bytes: int = 0) -
     return "\n".join([*lines, *(f"  - {each}" for each in remedies(choice))])
 
 
+def planned(plan: Plan) -> str:
+    if plan.fit is None:
+        return ""
+    if plan.fit.fits:
+        return f"With --fit: {chosen(plan.fit)}"
+    lasting = sum(plan.breakdown.get(kind, 0) for kind in ("weights", "gradients", "optimizer_state"))
+    return f"With --fit, {refusal(plan.fit, lasting, is_cpu=plan.gpu == 'CPU', asked=None)}"
+
+
 def refusal(choice: Choice, lasting_bytes: int, *, is_cpu: bool, asked: int | None) -> str:
     budget = f"the budget is {amount(choice.budget_bytes)}"
     budget += ", which is all that this process can get" * (asked is not None and choice.budget_bytes < asked)
-    text = f"the step does not fit: the smallest peak that --fit can reach is {amount(choice.peak_bytes)}, and {budget}."
+    text = (
+        f"the step does not fit: the smallest peak that --fit can reach is {amount(choice.peak_bytes)}, and {budget}."
+    )
     more = "more ranks" if is_cpu else "more cards"
     if lasting_bytes > choice.peak_bytes / 2:
         text += f" Weights, gradients and optimizer state take {amount(lasting_bytes)}. What would help: {more} with"
-        return f"{text} `abreast run -n N --fit`, which shards those; fused=True in the optimizer; bf16; or 8-bit state."
+        return (
+            f"{text} `abreast run -n N --fit`, which shards those; fused=True in the optimizer; bf16; or 8-bit state."
+        )
     return f"{text} What would help: bf16; {more}, with `abreast run -n N --fit`; or a smaller batch or input."

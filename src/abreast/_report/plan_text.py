@@ -4,6 +4,7 @@ import re
 import textwrap
 
 from abreast._frames import printable
+from abreast._report import fit_words
 from abreast._report import plan_words as words
 from abreast._report.plan import Plan
 
@@ -15,6 +16,7 @@ _FIGURE = re.compile(r"(\d+ × )?[\d.]+( [KMGT]?i?B|%)|\+\d+%|none")
 def text_of(plan: Plan) -> str:
     sections = [
         [_paragraph(f"{words.verdict(plan)}: {words.figures(plan)}"), _paragraph(words.outlook(plan))],
+        [_paragraph(line, 0, 4) for line in fit_words.planned(plan).splitlines()],
         [_paragraph(f"Note: {note}") for note in plan.notes],
         [_paragraph(words.place_of_peak(plan))],
         _table(words.shares(plan, "By kind", words.kinds(plan))),
@@ -22,6 +24,8 @@ def text_of(plan: Plan) -> str:
         _table(words.shares(plan, "By line", words.main_lines(plan, _ROWS))),
         _table(words.tensors(plan, _ROWS)),
     ]
+    if plan.fit is not None and plan.fit.has_remedies and plan.fit.fits:
+        del sections[3:]  # its operators run where a value is read, and not at their own lines
     if plan.growth is not None:
         sections.append([*_table(words.sizes(plan.growth)), *map(_paragraph, words.terms(plan.growth))])
     if helpful := [each for each in plan.remedies if each.helps]:

@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import pickle
+import shlex
 import signal
 import sys
 import zlib
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from abreast._errors import UsageError
+from abreast._fit.budget import Fit
 from abreast._frames import printable
 
 if TYPE_CHECKING:
@@ -29,6 +31,10 @@ class Program:
     target: str
     arguments: tuple[str, ...] = ()
     is_module: bool = False
+
+    @property
+    def command(self) -> str:
+        return shlex.join(["-m"] * self.is_module + [self.target, *self.arguments])
 
     def check(self) -> None:
         shown = printable(self.target)
@@ -62,6 +68,7 @@ class Job:
     simulate: bool = False  # each rank has one virtual card, and no real one
     harness: Harness | None = None
     shard: bool = False  # each rank holds a share of the weights, their gradients and the optimizer's state
+    fit: Fit | None = None
 
     @property
     def ranks(self) -> int:
@@ -90,6 +97,11 @@ class Job:
     def load(folder: Path) -> "Job":
         job: Job = pickle.loads((folder / "job").read_bytes())
         return job
+
+
+def out_of_memory_path(folder: Path) -> Path:
+    """It is there if a rank ended for want of memory."""
+    return folder / "out-of-memory"
 
 
 def log_path(folder: Path, rank: int) -> Path:

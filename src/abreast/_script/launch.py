@@ -18,7 +18,7 @@ from abreast._devices.ranks import ledger_path
 from abreast._errors import UsageError
 from abreast._script.cluster import Place, interface_of
 from abreast._script.health import stall_seconds
-from abreast._script.job import PASSED_ON, Job
+from abreast._script.job import PASSED_ON, Job, out_of_memory_path
 from abreast._script.relay import Relay
 from abreast._script.supervision import Supervisor
 from abreast._unison.unfinished import clear_up
@@ -63,9 +63,15 @@ def launch(job: Job) -> int:
                 with _started(job, folder) as processes:
                     supervisor = Supervisor(processes, ledger, folder, relay, limit)
                     with _passing_signals_on(processes, supervisor):
-                        return supervisor.wait()
+                        status = supervisor.wait()
             finally:
                 clear_up(folder)
+        is_out_of_memory = out_of_memory_path(folder).exists()
+    if status and is_out_of_memory and job.harness is None:
+        from abreast._script.foresight import explain_out_of_memory
+
+        explain_out_of_memory(job)
+    return status
 
 
 @contextlib.contextmanager

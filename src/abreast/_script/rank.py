@@ -17,11 +17,13 @@ import torch
 
 from abreast._devices.ledger import Ledger
 from abreast._devices.ranks import CalledOff, Ranks, ledger_path
+from abreast._errors import is_out_of_memory
 from abreast._explain import explain
+from abreast._fit.budget import fitting
 from abreast._parallel.data_parallel import transparent_data_parallel
 from abreast._patching import patched
 from abreast._script.execution import execute, exit_status
-from abreast._script.job import Job, log_path
+from abreast._script.job import Job, log_path, out_of_memory_path
 from abreast._script.one_process_view import hidden_launcher
 from abreast._shard.blocks import stepping_in_blocks
 from abreast._shard.sharding import sharding
@@ -34,6 +36,7 @@ from abreast._unison.unfinished import clear_up
 from abreast._unison.unison import in_unison
 
 _SECONDS_TO_SAVE_AS_ORPHAN = 30
+_open = os.open  # the script's own waits for the other ranks
 
 
 def main() -> None:
@@ -72,6 +75,8 @@ def main() -> None:
         if rank and ranks.is_own_process:  # the launcher may show this log, and the lead has shown the rest
             os.ftruncate(terminal.log, 0)
         status = _report(error)
+        if is_out_of_memory(error):
+            os.close(_open(out_of_memory_path(folder), os.O_CREAT))
     sys.exit(status)
 
 
@@ -115,6 +120,7 @@ def _as_one_process(job: Job, ranks: Ranks, terminal: Terminal) -> Iterator[None
         stepping_in_blocks(),
         session.active() if job.ranks > 1 else patched(Session, current=session),
         in_unison(ranks, session, terminal, has_card=bool(job.cards)),
+        fitting(job.fit, len(job.network.local_ranks)),
         sharding(session, ranks) if job.shard and job.ranks > 1 else contextlib.nullcontext(),
     ):
         yield

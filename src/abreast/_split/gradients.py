@@ -46,6 +46,7 @@ class Gradients:
         self._buckets: dict[tuple[torch.device, torch.dtype], _Bucket] = {}
         self._leaves: dict[int, Tensor] = {}
         self._set_aside: dict[int, tuple[Tensor, Tensor]] = {}  # a leaf's plain `.grad`, and what stands in for it
+        self._deferred: list[SplitTensor] = []
         self._backward = -1
         self._accumulation = Accumulation()
         self._is_last_pass = True
@@ -94,7 +95,9 @@ class Gradients:
         self._leaves[id(leaf)] = leaf
         if self._backward != _torch.backward_id():
             self._finish_with_backward()
-        if self._is_last_pass:
+        if self._is_last_pass and any(map(_torch.has_own_dispatch, gradient.split_storage.parts)):
+            self._deferred.append(gradient)  # by --fit, which computes them all when backward ends
+        elif self._is_last_pass:
             self._reduce_soon(gradient)
 
     def _reduce_soon(self, gradient: SplitTensor) -> None:
@@ -142,6 +145,8 @@ class Gradients:
             self.settle()
 
     def _make_plain(self) -> None:
+        while self._deferred:
+            self._reduce_soon(self._deferred.pop(0))
         buckets, leaves, set_aside = self._buckets, self._leaves, self._set_aside
         self._buckets, self._leaves, self._set_aside = {}, {}, {}
         self._devices.forget_copies(leaves.values())

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast._errors import is_out_of_memory
 from abreast._geometry import blank_like, conventional, is_dense, own_rows, packed, resized, stretched, without_repeats
 from abreast._rules.notation import Axes, Held
 from abreast._rules.operators import aten
@@ -144,11 +145,11 @@ class RowPlan:
         return results
 
     def _in_whole_terms(self, error: Exception, row: list[Any], around: Around | None) -> Exception:
-        if not self._keeps_state and not _is_out_of_memory(error):
+        if not self._keeps_state and not is_out_of_memory(error):
             try:
                 self._try_on_stand_ins(row, self._choice.cut.length, around)
             except Exception as whole_error:
-                return error if _is_out_of_memory(whole_error) else whole_error
+                return error if is_out_of_memory(whole_error) else whole_error
         return error
 
     def _try_on_stand_ins(self, row: list[Any], length: int, around: Around | None) -> Any:
@@ -214,7 +215,3 @@ def _stand_in(like: Tensor, operand: Operand, axis: int, length: int) -> Tensor:
         blank = like.new_empty_strided(compact, packed(compact, operand.stride))
     blank.fill_(like.is_floating_point() or like.is_complex())
     return blank if blank.shape == size else blank.expand(size)
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
