@@ -56,10 +56,12 @@ def _kernel(step: Step, schedule: Schedule, memory: dict[int, Any], run: Run) ->
             given.append(view.blank(view.layout.extent + view.window.offset * view.itemsize))
         else:
             given.append(memory[value])
-    return work.run([None, torch.contiguous_format], given) if node == COPY else run(node, work, given)
+    return work.run([None, None], given) if node == COPY else run(node, work, given)
 
 
 def _moved(memory: Any, move: Move) -> Any:
+    if hasattr(memory, "abreast_is_opaque"):
+        return memory
     if move.to_host:
         return _flat(memory, move.nbytes).cpu(), memory.device
     return memory[0].to(memory[1])

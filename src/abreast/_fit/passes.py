@@ -15,8 +15,9 @@ import torch
 from abreast._fit.program import BLANK, Kernel, Program, Task
 from abreast._fit.regions import Finder, Member, Region
 from abreast._fit.work import View, Work, describe, rates_of
-from abreast._geometry import Cut, Window, local_window, packed, resized
+from abreast._geometry import Cut, Window, is_dense, local_window, packed, resized
 from abreast._rules.operators import aten, operator_of
+from abreast._split.layout import Element
 from abreast._split.storage import summed_as
 
 COPY = -1  # in place of a recorded call, for a copy that a pass needs
@@ -134,18 +135,17 @@ class _BodyBuilder:
             return source, view
         size, stride, offset = view.window
         own = resized(size, axis, member.repeats * units * self._rows)
-        if member.repeats == 1 or not step:
+        # Some kernels take a dense argument for granted, and rows in several stretches have no one stride.
+        has_new_gaps = is_dense(size, stride) and not is_dense(own, stride)
+        if not step or (member.repeats == 1 and not has_new_gaps):
             return source, view._replace(window=Window(own, stride, offset))
-        # The chunk's rows lie in several stretches, which no one stride can step through.
-        stretches = Window(
-            (*size[:axis], member.repeats, units * self._rows, *size[axis + 1 :]),
-            (*stride[:axis], stride[axis] * member.units, *stride[axis:]),
-            offset,
-        )
-        copy = _copying(view._replace(window=stretches), work)
-        made = self._value(copy.results[0].layout.extent)
-        self._tasks.append(Task(Kernel(copy, COPY), [source], [made], copy.seconds))
-        return made, copy.results[0]._replace(window=Window(own, packed(own, range(len(own), 0, -1))))
+        rows, dense = units * self._rows, packed(own, stride)
+        stretches = (*size[:axis], member.repeats, rows, *size[axis + 1 :])
+        copied = view._replace(window=Window(stretches, (*stride[:axis], stride[axis] * member.units, *stride[axis:]), offset))
+        copy = View(Element(*view.element[:2]), Window(stretches, (*dense[:axis], dense[axis] * rows, *dense[axis:])))
+        copying, made = _copying(copy, copied, work), self._value(copy.layout.nbytes)
+        self._tasks.append(Task(Kernel(copying, COPY), [BLANK, source], [made], copying.seconds, writes_first=True))
+        return made, copy._replace(window=Window(own, dense))
 
     def _add(self, at: int) -> None:
         task, member, of = self._program.tasks[at], self._region.members[at], self._pass
@@ -181,12 +181,11 @@ class _BodyBuilder:
                 self._tasks.append(Task(Emit(self._outputs[value]), [made], self._emitted[-1:], seconds))
 
 
-def _copying(view: View, like: Work) -> Work:
-    stand_in = torch.empty_strided(*view.window[:2], dtype=view.element.dtype, device="meta")
-    options = {"memory_format": torch.contiguous_format}
-    work = describe(operator_of(aten.clone.default), [stand_in], options, view.element.device, like.card)
+def _copying(to: View, source: View, like: Work) -> Work:
+    stand_in = torch.empty((), dtype=to.element.dtype, device="meta")
+    work = describe(operator_of(aten.copy_.default), [stand_in, stand_in.clone()], {}, to.element.device, like.card)
     assert work is not None
-    return dataclasses.replace(work, views=[view])
+    return dataclasses.replace(work, views=[to, source], results=[to])
 
 
 def with_passes(program: Program, finder: Finder, regions: Sequence[Region], largest: int, allowance: int) -> Program:

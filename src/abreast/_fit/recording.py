@@ -37,7 +37,7 @@ _FACTORIES = {
 _RESETS_STORAGE = (aten.resize_, aten.resize_as_, aten.set_)
 _RANDOM = torch.Tag.nondeterministic_seeded
 # Their meta kernels differ from the real ones, or they keep state of their own.
-_UNFORESEEN = ("rnn", "log_sigmoid", "ctc_loss", "embedding_bag", "rrelu", "sparse", "nested", "pin_memory", "linalg")
+_UNFORESEEN = ("rnn", "log_sigmoid", "ctc_loss", "embedding_bag", "rrelu", "sparse", "nested", "pin_memory", "fft", "linalg")
 
 
 def dispatch(cls: type, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Any:

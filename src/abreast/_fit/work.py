@@ -16,11 +16,18 @@ from abreast._memory import calls, trace
 from abreast._memory.cards import Card
 from abreast._memory.scratch import scratch_of
 from abreast._memory.shapes import Given, Made, mapped, results_of
+from abreast._rules.notation import named
 from abreast._rules.operators import Call, Operator, aten
 from abreast._split.layout import Element
 from abreast._split.plans.operands import Place, operands_of
 
 _NORMS = (aten.native_layer_norm, aten.native_group_norm, aten.native_batch_norm)
+
+# Given arguments that are not contiguous, their meta kernels choose other strides than their real ones.
+_OTHER_STRIDES = named("""
+    channel_shuffle pixel_shuffle pixel_unshuffle max_unpool2d copysign floor_divide xlogy
+    reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d
+""")
 
 
 class Rates(NamedTuple):
@@ -158,6 +165,17 @@ def _conformed(result: Tensor | None, view: View) -> Tensor:
     return result.new_empty_strided(size, stride, dtype=view.element.dtype).copy_(result)
 
 
+def _has_foreseen_strides(operator: Operator, views: Sequence[View]) -> bool:
+    """Whether a later `view` is allowed depends on them, and so does the order of a later dropout's draws."""
+    layouts = [view.layout for view in views]
+    if operator.packet in (aten.native_batch_norm, aten.cudnn_batch_norm):
+        return layouts[0].is_packed() or layouts[0].is_channels_last
+    if operator.packet is aten.convolution and views[0].element.device.type == "cpu":
+        return not any(len(each.shape) == 5 and each.is_channels_last for each in layouts)
+    is_doubtful = operator.packet in _OTHER_STRIDES or operator.op in (aten.div.Tensor_mode, aten.pow.Scalar)
+    return not is_doubtful or all(each.is_packed() for each in layouts)
+
+
 def describe(
     operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device, card: Card
 ) -> Work | None:
@@ -175,10 +193,14 @@ def describe(
     except Exception:  # the real kernel will say what is wrong, if anything is
         return None
     writes_first = bool(operator.written)
+    if not writes_first and not _has_foreseen_strides(operator, views):
+        return None
     made = [each for each in calls.leaves(form) if isinstance(each, Made)]
     if not writes_first and (not made or any(isinstance(each, Given) for each in calls.leaves(form))):
         return None
     results = [View(Element(each.layout.dtype, device), Window(*each.layout[1:])) for each in made]
+    if operator.op is aten.native_dropout_backward.default and views[1].layout.extent == views[1].layout.nbytes:
+        results = [results[0]._replace(window=views[1].window._replace(offset=0))]
     if operator.packet in _NORMS and _torch.has_cpu_kernels(tensors[0]):
         # The CPU keeps statistics in the type of the parameters, and meta kernels follow CUDA.
         like = Element(tensors[min(1, len(tensors) - 1)].dtype, device)
