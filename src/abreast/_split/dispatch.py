@@ -7,15 +7,20 @@ import torch
 from torch import Tensor
 
 from abreast._rules.operators import operator_of
-from abreast._split.plans.operands import Plan
-from abreast._split.plans.planner import make_plan
+from abreast._split.plans.planner import Planned, make_plan
+from abreast._split.shortcuts import extension
 from abreast._split.tensor import SplitTensor
 
 MOST_PLANS = 16384
-_plans: dict[Hashable, Plan] = {}
+_plans: dict[Hashable, Planned] = {}
 _BY_VALUE = frozenset({int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format})
 _NO_KEYWORDS: Mapping[str, Any] = {}
-forget_plans = _plans.clear
+
+
+def forget_plans() -> None:
+    _plans.clear()
+    if (helper := extension()) is not None:
+        helper.forget()
 
 
 def _describe(arguments: Iterable[Any], key: list[Any]) -> None:
@@ -45,21 +50,28 @@ def _describe(arguments: Iterable[Any], key: list[Any]) -> None:
             key.append(Tensor)
 
 
-def dispatch(cls: type, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Any:
+def plan_for(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Planned:
     description: list[Any] = [id(op), torch.get_default_dtype()]  # an operator's own hash is slow
     _describe(args, description)
     if kwargs:
         description += kwargs
         _describe(kwargs.values(), description)
-    else:
-        kwargs = _NO_KEYWORDS
     key = tuple(description)
     plan = _plans.get(key)
     if plan is None:
         if len(_plans) >= MOST_PLANS:
             forget_plans()
         plan = _plans[key] = make_plan(operator_of(op), args, kwargs)
-    return plan(args, kwargs)
+    return plan
+
+
+def dispatch(cls: type, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Any:
+    kwargs = kwargs or _NO_KEYWORDS
+    plan = plan_for(op, args, kwargs)
+    result = plan.run(args, kwargs)
+    if plan.extension is not None and (recipe := plan.recipe) is not None:
+        plan.extension.learn(op, recipe, plan.stored)
+    return result
 
 
 SplitTensor.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]

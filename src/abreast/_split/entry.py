@@ -5,6 +5,7 @@ The script's own tensor is never replaced, so what `forward` does to it in place
 
 import os
 from collections.abc import Callable, Sequence
+from operator import is_
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,6 +19,7 @@ from abreast._rules.operators import Operator, operator_of
 from abreast._simulated import seeing_cards
 from abreast._split.layout import Element, cut_layout
 from abreast._split.plans.operands import Place
+from abreast._split.shortcuts import extension_for
 from abreast._split.sites import Site
 from abreast._split.storage import RowStorage
 from abreast._split.tally import Reason, Why
@@ -89,15 +91,25 @@ def _handler(session_for: SessionFor, operator: Operator, entry: Entry) -> Calla
                 result = operator.kernel(*row, **kwargs)
             finally:
                 session.in_dropout = False
-        if _torch.backward_id() < 0 and not torch.jit.is_tracing():
+        if torch.jit.is_tracing():
+            return result
+        if _torch.backward_id() < 0:
             _count(session, operator, entry, args, result, reason)
+        if (helper := extension_for(session.devices)) is not None and isinstance(_first(result), SplitTensor):
+            never_cuts = reason in (None, Reason.NO_WEIGHT) and all(map(is_, row, args))
+            if never_cuts:
+                helper.learn_passage(operator.op, session, entry.work(result, *args), entry.has_dropout)
         return result
 
     return handle
 
 
+def _first(result: Any) -> Any:
+    return result[0] if isinstance(result, tuple) else result
+
+
 def _count(session: "Session", operator: Operator, entry: Entry, args: Any, result: Any, reason: Reason | None) -> None:
-    first = result[0] if isinstance(result, tuple) else result
+    first = _first(result)
     if first.is_nested or not (work := entry.work(result, *args)):
         return
     if not isinstance(first, SplitTensor):

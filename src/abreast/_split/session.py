@@ -12,10 +12,12 @@ from abreast import _torch
 from abreast._devices.copies import keeping_copies
 from abreast._devices.interface import Devices
 from abreast._patching import patched
+from abreast._rules.entries import ENTRIES
 from abreast._split.entry import handlers
 from abreast._split.gradients import Gradients
 from abreast._split.means import mean_handlers
 from abreast._split.native import whole_for_native_code
+from abreast._split.shortcuts import passing_entries
 from abreast._split.sites import Sites
 from abreast._split.tally import Tally
 from abreast._split.tensor import as_subclass, data_property
@@ -40,6 +42,7 @@ class Session:
             patched(Session, current=self),
             register_optimizer_step_post_hook(self.after_step),
             cutting(handlers(lambda weight, args: self, self.devices), spans_cards=self.devices.spans_cards),
+            passing_entries(self.devices, ENTRIES),
         ):
             yield self
 

@@ -1,57 +1,88 @@
 """Choosing a plan. In order: a view, a rule that gathers nothing, a composition, a rule that gathers, whole."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from abreast import _torch
+from abreast._extension import Extension
 from abreast._rules.notation import COMPOSITIONS
 from abreast._rules.operators import Call, Operator, aten
 from abreast._rules.pointwise import rule_of
 from abreast._rules.random import DROPOUT
+from abreast._split.gradients import Gradients
 from abreast._split.layout import PerDevice
 from abreast._split.plans.choice import choose
 from abreast._split.plans.dropout import dropout_plan
 from abreast._split.plans.operands import Plan, Signature
+from abreast._split.plans.recipes import Recipe
 from abreast._split.plans.results import kept
 from abreast._split.plans.rows import RowPlan
 from abreast._split.plans.sums import sum_plan
-from abreast._split.plans.views import reshape_in_place, view_plan
+from abreast._split.plans.views import ViewPlan, reshape_in_place
 from abreast._split.plans.whole import WholePlan
+from abreast._split.shortcuts import extension_for
 from abreast._split.tally import Reason
 from abreast._split.tensor import SplitTensor, is_ordinary
 
 _COPIES = (aten.clone, aten._to_copy)
 
 
-def make_plan(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan:
+class Planned(NamedTuple):
+    run: Plan
+    core: Plan  # `run`, without what looks after subclasses and gradients
+    extension: Extension | None = None  # which is to be taught the recipe
+    stored: Callable[[SplitTensor], None] | None = None  # for the result, if autograd is storing it as a gradient
+
+    @property
+    def recipe(self) -> Recipe | None:
+        """Known once the plan has run."""
+        return self.core.recipe if isinstance(self.core, RowPlan | ViewPlan) else None
+
+
+def make_plan(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Planned:
     tensors = [each for each in _torch.tree_leaves([args, kwargs]) if isinstance(each, Tensor)]
     if all(type(each) is Tensor or type(each).__torch_function__ is _torch.no_torch_function for each in tensors):
         return _make_plan(operator, args, kwargs)
     # A subclass's own code has had its turn above autograd, and must not meet the parts.
     with _torch.without_subclass_functions():
-        plan = _make_plan(operator, args, kwargs)
+        planned = _make_plan(operator, args, kwargs)
 
     def run(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         with _torch.without_subclass_functions():
-            return plan(args, kwargs)
+            return planned.run(args, kwargs)
 
-    return run
+    return planned._replace(run=run)
 
 
-def _make_plan(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan:
+def _make_plan(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Planned:
+    plan: Plan
     if (composite := operator.composite_kernel) is not None:  # these arrive whole in inference mode
-        return lambda args, kwargs: composite(*args, **kwargs)
+        plan = functools.partial(_spelled_out, composite)
+        return Planned(plan, plan)
     if operator.changes_shape:
-        return functools.partial(reshape_in_place, operator)
+        plan = functools.partial(reshape_in_place, operator)
+        return Planned(plan, plan)
     signature = Signature(operator, args, kwargs)
     if operator.is_view and isinstance(args[0], SplitTensor):
-        plan = view_plan(operator, args, kwargs)
+        plan = ViewPlan(operator, args, kwargs)
     else:
         plan = _computing_plan(signature, Call(operator, args, kwargs), [*args, *kwargs.values()])
-    return signature.session.gradients.watch(operator, plan)
+    gradients = signature.session.gradients
+    watched = gradients.watch(operator, plan)
+    helper = extension_for(signature.session.devices) if isinstance(plan, RowPlan | ViewPlan) else None
+    return Planned(watched, plan, helper, None if watched is plan else functools.partial(_stored, gradients))
+
+
+def _stored(gradients: Gradients, gradient: SplitTensor) -> None:
+    if type(node := _torch.running_node()) is _torch.AccumulateGrad:
+        gradients._arrived(node.variable, gradient)
+
+
+def _spelled_out(composite: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    return composite(*args, **kwargs)
 
 
 def _computing_plan(signature: Signature, call: Call, row: Sequence[Any]) -> Plan:

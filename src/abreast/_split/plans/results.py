@@ -8,7 +8,7 @@ from torch import Tensor
 
 from abreast._geometry import Cut, Window, densified, packed, resized, stretched
 from abreast._rules.notation import Held, Term
-from abreast._split.layout import Element, PerDevice, cut_layout, layout_of
+from abreast._split.layout import Element, Layout, PerDevice, cut_layout, layout_of
 from abreast._split.plans.choice import Choice, axis_of
 from abreast._split.sites import Site
 from abreast._split.storage import PerDeviceStorage, RowStorage, SumStorage
@@ -36,17 +36,22 @@ class Joiner:
         self._choice = choice
         self._rows = rows
         self._contiguous = contiguous
+        self.layouts: list[Layout | None] = []  # of the results, as a recipe has them
+        self.is_simple = True  # whether those say all that there is to joining
 
     def learn(self, sample: Any, terms: Sequence[Term], combine: Callable[[Tensor], Tensor] | None) -> Join:
         if isinstance(sample, tuple | list):
+            self.is_simple &= isinstance(sample, tuple)
             joins = [self.learn(each, [terms[min(at, len(terms) - 1)]], combine) for at, each in enumerate(sample)]
             kind = type(sample)
             return lambda results, origin: kind(
                 [join(each, origin) for join, each in zip(joins, zip(*results, strict=True), strict=True)]
             )
         if terms[0] is Held.OWN:
+            self.is_simple = False
             return lambda results, origin: kept(self._session, PerDevice(*self._choice[:2]), results)
         if terms[0] is Held.SAME or not isinstance(sample, Tensor):
+            self.layouts.append(None)
             return lambda results, origin: results[0]
         if not is_ordinary(sample):
             raise CannotSplit
@@ -54,6 +59,7 @@ class Joiner:
         stride = packed(size, range(len(size), 0, -1)) if self._contiguous else sample.stride()
         axis = axis_of(terms[0], self._choice.label)
         has_rows = axis is not None and size[axis : axis + 1] == (self._rows,)
+        self.is_simple &= 0 not in size and (axis is not None or combine is None)
         if 0 in size:
             size = resized(size, axis, self._choice.cut.length) if axis is not None and has_rows else size
             return lambda results, origin: results[0].new_empty(size)
@@ -70,6 +76,7 @@ class Joiner:
     def _split(self, window: Window, element: Element, axis: int) -> Join:
         session = self._session
         layout = cut_layout(session, window, element, axis, self._choice.cut)
+        self.layouts.append(layout)
         bands: Any = layout.held_as
         windows = layout.windows
         has_empty = any(0 in each.size for each in windows)
@@ -77,7 +84,7 @@ class Joiner:
         def join(results: Sequence[Tensor], origin: Site | None) -> Tensor:
             if has_empty:
                 results = [r.new_empty(w.size) if 0 in w.size else r for r, w in zip(results, windows, strict=True)]
-            parts = list(map(_conformed, results, windows))
+            parts = list(map(conformed, results, windows))
             return wrap(layout, RowStorage(session, parts, bands, origin), parts)
 
         return join
@@ -86,10 +93,11 @@ class Joiner:
         session, cut = self._session, self._choice.cut
         window = densified(size, stride)
         layout = layout_of(session, window, element, None)
+        self.layouts.append(layout)
         idle = [slot for slot, device in enumerate(session.devices.held) if not cut.rows(device)]
 
         def join(results: Sequence[Tensor], origin: Site | None) -> Tensor:
-            terms = [_conformed(result, window) for result in results]
+            terms = [conformed(result, window) for result in results]
             for slot in idle:
                 terms[slot].zero_()
             return wrap(layout, SumStorage(session, terms, element.dtype))
@@ -121,7 +129,7 @@ def _of_busy(pieces: Sequence[Tensor], cut: Cut) -> list[Tensor]:
     return [piece for device, piece in enumerate(pieces) if cut.rows(device)]
 
 
-def _conformed(result: Tensor, window: Window) -> Tensor:
+def conformed(result: Tensor, window: Window) -> Tensor:
     stride = result.stride()
     if stride == window.stride:
         return result

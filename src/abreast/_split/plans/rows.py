@@ -1,8 +1,10 @@
 """The fast path: each device runs the operator on its own rows."""
 
+import functools
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from math import prod
 from typing import Any
 
 import torch
@@ -12,8 +14,10 @@ from abreast._geometry import blank_like, conventional, is_dense, own_rows, pack
 from abreast._rules.notation import Axes, Held
 from abreast._rules.operators import aten
 from abreast._rules.pointwise import READS_NO_VALUES
+from abreast._split.layout import Layout
 from abreast._split.plans.choice import Choice, axis_of, term_of
-from abreast._split.plans.operands import Operand, Plan, Signature
+from abreast._split.plans.operands import Operand, Place, Plan, Signature
+from abreast._split.plans.recipes import Along, Part, RowRecipe
 from abreast._split.plans.results import CannotSplit, Join, Joiner
 from abreast._split.tally import Reason, Why
 from abreast._split.tensor import parts_of, values
@@ -63,6 +67,7 @@ class RowPlan:
         self._mark = zlib.crc32(repr((operator.name, choice.cut, [each.shape for each in choice.axes])).encode())
         self._join: Join | None = None
         self._is_usable = True
+        self.recipe: RowRecipe | None = None
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any], around: Around | None = None) -> Any:
         given = [*args, *kwargs.values()] if kwargs else args
@@ -141,7 +146,32 @@ class RowPlan:
         joiner = Joiner(self._signature.session, choice, length, contiguous=is_small and sample is None)
         outputs = [Held.SAME] if self._signature.operator.returns_first else self._axes.outputs
         self._join = joiner.learn(results[0] if sample is None else sample, outputs, self._axes.combine)
+        if joiner.is_simple and not self._devices.spans_cards and min(self._rows) > 1:
+            self.recipe = self._write_recipe(joiner.layouts)
         return results
+
+    def _write_recipe(self, results: Sequence[Layout | None]) -> RowRecipe | None:
+        signature, choice, operator = self._signature, self._choice, self._signature.operator
+
+        def in_schema(place: Place) -> Place:
+            return place._replace(position=operator.names.index(signature.names[place.position]))
+
+        fitting = [operand for operand in choice.axes if choice.fits(operand)]
+        parts = [Part(in_schema(each.place), each.layout) for each in fitting if each.layout is not None]
+        cuts = [
+            Along(in_schema(operand.place), axis)
+            for operand, axis in choice.axes.items()
+            if operand.layout is None and choice.cut.repeats == 1 and _has_no_gaps_when_cut(operand, axis)
+        ]
+        sizes = [Along(in_schema(place), axis) for place, axis in self._sizes]
+        layouts = [*(part.layout for part in parts), *filter(None, results)]
+        if not parts or len(parts) + len(cuts) + len(sizes) != len(self._takes):
+            return None
+        if any(layout.is_lazy for layout in layouts) or (self._written and not operator.returns_first):
+            return None
+        spans = [(choice.cut.bounds[device], choice.cut.rows(device)) for device in self._devices.held]
+        failed = functools.partial(self._devices.kernel_failed, operator.name)
+        return RowRecipe(parts, cuts, sizes, spans, list(map(in_schema, self._written)), results, self._mark, failed)
 
     def _in_whole_terms(self, error: Exception, row: list[Any], around: Around | None) -> Exception:
         if not self._keeps_state and not _is_out_of_memory(error):
@@ -198,6 +228,12 @@ def _cut(whole: Tensor, axis: int, choice: Choice, device: int) -> Tensor:
     # Kernels choose their results' strides by whether their arguments are dense.
     has_new_gaps = axis and is_dense(whole.shape, whole.stride()) and not is_dense(rows.shape, rows.stride())
     return rows.clone() if has_new_gaps else rows
+
+
+def _has_no_gaps_when_cut(whole: Operand, axis: int) -> bool:
+    """Whether `_cut` gives a view, whatever the rows."""
+    is_outermost = whole.stride[axis] * whole.shape[axis] == prod(whole.shape)
+    return not axis or is_outermost or not is_dense(whole.shape, whole.stride)
 
 
 def _once(addend: Tensor, device: int, where: torch.device) -> Tensor:

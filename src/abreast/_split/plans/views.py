@@ -1,6 +1,5 @@
 """Views. They move no data: the operator runs on a meta tensor, and the result's strides say where its rows lie."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from abreast import _torch
 from abreast._geometry import Bands, Window
 from abreast._rules.operators import Operator, aten
 from abreast._split.layout import Element, Layout, layout_of
-from abreast._split.plans.operands import Plan
+from abreast._split.plans.recipes import ViewRecipe
 from abreast._split.tally import Reason, Why
 from abreast._split.tensor import SplitTensor, exposed, rebind, rebind_to_plain, wrap
 
@@ -42,8 +41,7 @@ def _layouts(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any])
     return layout(views) if isinstance(views, Tensor) else [layout(view) for view in views]
 
 
-def _view(layout: Layout, args: Sequence[Any], kwargs: object = None) -> SplitTensor:
-    base = args[0]
+def _view(layout: Layout, base: SplitTensor) -> SplitTensor:
     # A view shares its base's version counter, which only tensors made outside inference mode have.
     if base.is_inference() is not torch.is_inference_mode_enabled():
         with torch.inference_mode(base.is_inference()):
@@ -51,11 +49,17 @@ def _view(layout: Layout, args: Sequence[Any], kwargs: object = None) -> SplitTe
     return wrap(layout, base.split_storage, base.split_parts if layout is base.split_layout else None, base)
 
 
-def view_plan(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan:
-    layouts = _layouts(operator, args, kwargs)
-    if isinstance(layouts, Layout):
-        return functools.partial(_view, layouts)
-    return lambda args, kwargs: [_view(layout, args) for layout in layouts]
+class ViewPlan:
+    def __init__(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self._layouts = _layouts(operator, args, kwargs)
+        each = [self._layouts] if isinstance(self._layouts, Layout) else self._layouts
+        is_lazy = any(layout.is_lazy for layout in each)
+        self.recipe = None if is_lazy else ViewRecipe(each, gives_list=each is self._layouts)
+
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if isinstance(self._layouts, Layout):
+            return _view(self._layouts, args[0])
+        return [_view(layout, args[0]) for layout in self._layouts]
 
 
 def reshape_in_place(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
@@ -64,7 +68,7 @@ def reshape_in_place(operator: Operator, args: Sequence[Any], kwargs: Mapping[st
     if operator.packet not in _RESETS_STORAGE and isinstance(tensor, SplitTensor):
         layout = _layouts(operator, args, kwargs)
         assert isinstance(layout, Layout)
-        rebind(tensor, _view(layout, args))
+        rebind(tensor, _view(layout, tensor))
         return tensor
     why = Why(operator.name, Reason.WRITES_WHOLE)
     plain = operator.kernel(*_torch.tree_map_only(SplitTensor, lambda each: exposed(each, why), list(args)), **kwargs)

@@ -1,0 +1,126 @@
+"""An optional C++ extension, which applies the plans that Python has made without the trip to Python.
+
+It uses torch's C++ internals, so it is compiled on the user's machine, once for each build of torch. Without a compiler
+everything runs in Python, which is also the extension's oracle.
+"""
+
+import contextlib
+import fcntl
+import functools
+import hashlib
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+SWITCH = "ABREAST_NO_EXTENSION"
+_HERE = Path(__file__).parent
+_NAME = "abreast_extension"
+_MOST_SECONDS = 900
+
+
+class Extension(Protocol):
+    def connect(self, tensor: type, rows: type, sum: type, conformed: Callable[..., Any], /) -> None:
+        """Name the Python classes whose objects it reads and makes."""
+
+    def learn(self, op: Any, recipe: Any, stored: Callable[[Any], None] | None, /) -> None:
+        """Follow this recipe for calls like the one that is being dispatched."""
+
+    def front_entry(self, op: Any, /) -> object:
+        """Stand in front of the operator's entry handler, for as long as the result lives."""
+
+    def learn_passage(self, op: Any, session: Any, work: int, has_dropout: bool, /) -> None:
+        """Calls like the one that is being handled need no cut, and do this much work."""
+
+    def forget(self) -> None: ...
+
+    def follow(self, wanted: bool, /) -> None:
+        """Whether to follow what it has learned, or to leave every call to Python."""
+
+    def watch_kernels(self, watcher: Callable[[bool], None] | None, /) -> None:
+        """The watcher is given True as a kernel starts, and False as it ends."""
+
+    def followed(self) -> int:
+        """How many calls it has handled."""
+
+
+def _torch_folder() -> Path:
+    spec = importlib.util.find_spec("torch")  # importing it takes seconds, which a launcher need not spend
+    assert spec is not None and spec.origin is not None
+    return Path(spec.origin).parent
+
+
+def _library() -> Path:
+    sources = sorted([*_HERE.glob("*.h"), *_HERE.glob("*.cpp")])
+    digest = hashlib.sha256(str(sysconfig.get_config_var("EXT_SUFFIX")).encode())
+    for source in (*sources, _torch_folder() / "version.py"):
+        digest.update(source.read_bytes())
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (it cannot raise)
+    return Path(cache, "abreast", f"extension-{digest.hexdigest()[:16]}.so")
+
+
+def _compiler() -> list[str]:
+    command = shlex.split(os.environ.get("CXX") or "c++")
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    return command if has_headers and command and shutil.which(command[0]) else []
+
+
+def _compile(compiler: list[str], target: Path) -> str | None:
+    """Returns the compiler's complaint, if it has one."""
+    torch = _torch_folder()
+    command = [*compiler, "-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-DNDEBUG", "-w"]
+    command += ["-DAT_PER_OPERATOR_HEADERS", f"-I{sysconfig.get_path('include')}", f"-I{torch / 'include'}"]
+    command += [f"-I{torch / 'include/torch/csrc/api/include'}", str(_HERE / "module.cpp"), f"-L{torch / 'lib'}"]
+    command += ["-lc10", "-ltorch_cpu", "-ltorch_python"]
+    command += ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        draft = Path(folder, target.name)
+        try:
+            done = subprocess.run([*command, "-o", str(draft)], capture_output=True, timeout=_MOST_SECONDS)
+        except (OSError, subprocess.TimeoutExpired) as error:
+            return str(error)
+        if done.returncode:
+            return f"{shlex.join(command)}\n{done.stderr.decode(errors='replace')}"
+        draft.replace(target)
+    return None
+
+
+def build(say: Callable[[str], None]) -> None:
+    """Compile the extension, unless that has been done or tried before, or cannot be."""
+    if os.environ.get(SWITCH) or (library := _library()).exists() or not (compiler := _compiler()):
+        return
+    log = library.with_suffix(".log")
+    with contextlib.suppress(OSError):  # a cache that cannot be written only costs speed
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with library.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if library.exists() or log.exists():
+                return
+            say(f"compiling the fast path for this torch, once. It takes under a minute; {SWITCH}=1 does without.")
+            if (complaint := _compile(compiler, library)) is not None:
+                log.write_text(complaint)
+                say(f"that failed, so each operator will cost more. See {log}, and delete it to try again.")
+
+
+@functools.cache
+def load() -> Extension | None:
+    """The extension, if it has been built. Import torch first."""
+    if os.environ.get(SWITCH) or not (library := _library()).exists():
+        return None
+    spec = importlib.util.spec_from_file_location(_NAME, library)
+    assert spec is not None
+    try:
+        module: Any = importlib.util.module_from_spec(spec)
+        assert spec.loader is not None
+        spec.loader.exec_module(module)
+    except ImportError:  # as when the cache is shared with a machine that has newer system libraries
+        return None
+    extension: Extension = module
+    return extension

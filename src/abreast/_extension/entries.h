@@ -1,0 +1,62 @@
+// Where a weight meets an input that is split already, the handlers of `_split/entry.py` only count the work.
+#pragma once
+
+#include <torch/csrc/autograd/graph_task.h>
+
+#include "recipes.h"
+
+namespace abreast {
+
+struct Passage {
+  py::object session, work;
+  bool has_dropout;
+
+  Passage(py::object session, py::object work, bool has_dropout)
+      : session(session), work(work), has_dropout(has_dropout) {}
+};
+
+inline Cache<Passage>& passages = *new Cache<Passage>;
+inline constexpr auto kEntryKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
+
+struct EntryKernel final : c10::OperatorKernel {
+  c10::SafeKernelFunction handler;
+
+  explicit EntryKernel(c10::SafeKernelFunction handler) : handler(std::move(handler)) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+    py::gil_scoped_acquire gil;
+    Description call(op, *stack, true);
+    call.is_usable &= is_following && !keys.has(c10::DispatchKey::Tracer) &&
+                      !keys.has(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
+    auto passage = passages.find(call);
+    if (!passage) {
+      Cache<Passage>::Asking asking(op, &call);
+      return handler.callBoxed(op, keys, stack);
+    }
+    if (passage->has_dropout) classes->in_dropout.set(passage->session, Py_True);
+    try {
+      py::gil_scoped_release others_may_run;
+      c10::impl::ExcludeDispatchKeyGuard not_intercepting(kEntryKey);
+      op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kEntryKey), stack);
+    } catch (...) {
+      py::error_scope keep_any_error;
+      classes->in_dropout.set(passage->session, Py_False);
+      throw;
+    }
+    if (passage->has_dropout) classes->in_dropout.set(passage->session, Py_False);
+    if (torch::autograd::get_current_graph_task_id() >= 0) return;
+    count(*passage, (*stack)[stack->size() - op.schema().returns().size()]);
+  }
+
+  static void count(const Passage& passage, const c10::IValue& first) {
+    PyObject* object = split_object(first.unsafeToTensorImpl());
+    if (object == nullptr || !PyObject_IsTrue(passage.work.ptr())) return;
+    classes->split_work.add(classes->tally.get(passage.session), passage.work);
+    PyObject* storage = classes->storage.of(object);
+    if (Py_IS_TYPE(storage, classes->rows) && classes->origin.of(storage) != Py_None) {
+      classes->feeds_work.set(classes->origin.of(storage), Py_True);
+    }
+  }
+};
+
+}  // namespace abreast

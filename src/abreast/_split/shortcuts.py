@@ -1,0 +1,38 @@
+"""Hands the C++ extension, where there is one, the calls that it can take over from Python."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from abreast import _extension
+from abreast._devices.interface import Devices
+from abreast._simulated import Simulated
+from abreast._split.plans.results import conformed
+from abreast._split.storage import RowStorage, SumStorage
+from abreast._split.tensor import SplitTensor
+
+
+@functools.cache
+def extension() -> _extension.Extension | None:
+    if (loaded := _extension.load()) is not None:
+        loaded.connect(SplitTensor, RowStorage, SumStorage, conformed)
+    return loaded
+
+
+def extension_for(devices: Devices) -> _extension.Extension | None:
+    """It moves nothing between cards, and C++ cannot see virtual ones."""
+    return None if devices.spans_cards or Simulated.current is not None else extension()
+
+
+@contextmanager
+def passing_entries(devices: Devices, ops: Iterable[Any]) -> Iterator[None]:
+    """Once these operators have their handlers: let the extension answer for them where no cut is needed."""
+    helper = extension_for(devices)
+    fronts = [] if helper is None else list(map(helper.front_entry, ops))
+    try:
+        yield
+    finally:
+        fronts.clear()
+        if helper is not None:
+            helper.forget()
