@@ -1,5 +1,16 @@
+import os
+from pathlib import Path
+
 import pytest
 import torch
+
+from abreast import _extension
+
+
+def pytest_sessionstart():
+    """Every test then meets the same abreast, also one that gives its job another home."""
+    os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
+    _extension.build()
 
 
 def pytest_runtest_setup(item):

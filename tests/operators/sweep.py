@@ -51,7 +51,8 @@ def sweep(entry, dtype, use, device="cpu", samples=None, every_cut=False):
         calls = _share(calls, samples, random.Random(seed))
     for index, (mode, call) in calls:
         with noting_rules(count.rules, count.no_rule):
-            verdicts = list(judge(call, use, seed + index, every_cut, most=None if samples is None else 6))
+            most = None if samples is None else 6
+            verdicts = list(judge(call, use, seed + index, every_cut, most, again=dtype == "float64"))
         for verdict in verdicts:
             count.trials[verdict.kind] += 1
             if verdict.problem:

@@ -226,7 +226,7 @@ def sessions():
         yield use
 
 
-def judge(call, use, seed=0, every_cut=False, most=None):
+def judge(call, use, seed=0, every_cut=False, most=None, again=False):
     chance = random.Random(seed)
     chosen = placements(call, chance, every_cut)
     if not chosen:
@@ -238,7 +238,11 @@ def judge(call, use, seed=0, every_cut=False, most=None):
         use(int(placement.cut[0]))
         before = Session.current.tally.gathers.total()
         actual, gathers = observe(call, placement)
+        # Python has now made the plans, and the extension applies those that it can.
+        repeated = [observe(call, placement)[0]] if again else []
         try:
+            for each in repeated:
+                _compare(each, actual, 0, Counter())
             try:
                 _compare(actual, expected, tolerance, Counter())
             except AssertionError:

@@ -279,10 +279,11 @@ def check(seed, parts):
         except RuntimeError:  # something that backward needs was overwritten
             expected = None
     assert not any(map(is_split, alone.pool))
-    together = Program(seed, parts).run()
-    assert together.log == alone.log
-    assert_same(None if expected is None else together.gradients(), expected)
-    assert_same(together.pool, alone.pool)
+    for _ in range(1 + seed % 2):  # the second time, the extension applies the plans
+        together = Program(seed, parts).run()
+        assert together.log == alone.log
+        assert_same(None if expected is None else together.gradients(), expected)
+        assert_same(together.pool, alone.pool)
     backwards = bool(alone.tracks and expected)
     return Counter(tensors=len(together.pool), split=sum(map(is_split, together.pool)), backwards=backwards)
 

@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from abreast import _extension
 from abreast._cli.program import add_program_arguments, program_of
 from abreast._errors import UsageError
 from abreast._script.cluster import place_of
@@ -49,6 +50,8 @@ def run(options: argparse.Namespace) -> int:
     from abreast._script.rendezvous import network_of
 
     ranks, cards = place_ranks(options.n, place, simulate=options.simulate)
+    if (ranks > 1 or place is not None) and not options.simulate:
+        _extension.build()
     flags = {"--simulate": options.simulate, "--same-dropout": options.same_dropout, "--shard": options.shard}
     network = network_of(place, ranks, program, {**flags, "the presence of GPUs": bool(cards)})
     job = Job(

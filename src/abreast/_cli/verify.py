@@ -5,6 +5,7 @@ import signal
 import sys
 from typing import Any
 
+from abreast import _extension
 from abreast._cli.program import add_program_arguments, program_of
 from abreast._errors import UsageError
 from abreast._script.job import Program
@@ -57,6 +58,7 @@ def _report(program: Program, wanted: int | None, steps: int) -> tuple[str, int]
     ranks, cards = place_ranks(wanted)
     if wanted is None and ranks == 1:  # one rank would split nothing, so two share the only card
         ranks, cards = 2, cards * 2
+    _extension.build()
     runs = Runs(program, steps, cards)
     outcome = verification.verify(runs, ranks, lambda doing: print(f"abreast: {doing}", file=sys.stderr, flush=True))
     job, is_own = runs.job(ranks), program is _OWN_MODELS

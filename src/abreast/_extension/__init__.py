@@ -92,7 +92,11 @@ def _compile(compiler: list[str], target: Path) -> str | None:
     return None
 
 
-def build(say: Callable[[str], None]) -> None:
+def _say(text: str) -> None:
+    print(f"abreast: {text}", file=sys.stderr, flush=True)
+
+
+def build() -> None:
     """Compile the extension, unless that has been done or tried before, or cannot be."""
     if os.environ.get(SWITCH) or (library := _library()).exists() or not (compiler := _compiler()):
         return
@@ -103,10 +107,10 @@ def build(say: Callable[[str], None]) -> None:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if library.exists() or log.exists():
                 return
-            say(f"compiling the fast path for this torch, once. It takes under a minute; {SWITCH}=1 does without.")
+            _say(f"compiling the fast path for this torch, once. It takes under a minute; {SWITCH}=1 does without.")
             if (complaint := _compile(compiler, library)) is not None:
                 log.write_text(complaint)
-                say(f"that failed, so each operator will cost more. See {log}, and delete it to try again.")
+                _say(f"that failed, so each operator will cost more. See {log}, and delete it to try again.")
 
 
 @functools.cache

@@ -18,6 +18,7 @@ from abreast._devices.ranks import Ranks
 from abreast._patching import patched
 from abreast._split import entry
 from abreast._split.plans.operands import Signature
+from abreast._split.shortcuts import extension
 from abreast._split.tensor import SplitTensor
 from abreast._torch.batches import LoaderIterator, workers_of
 from abreast._verify.record import Lap, Part
@@ -61,13 +62,16 @@ class Stopwatch:
         self._is_itemising = not on_card or (self._laps + 1) % _LAPS_PER_ITEMISED == 0
         return lap
 
+    def _is_timing(self) -> bool:
+        # A rank waits for another's worker in a collective, and that is still loading.
+        if not self._is_itemising or self._part is None or self._part is Part.LOADING:
+            return False
+        return threading.get_ident() == self._main or _torch.backward_id() >= 0
+
     def _timed(self, stock: Callable[..., Any], part: Part) -> Any:
         @functools.wraps(stock)
         def run(*args: Any, **kwargs: Any) -> Any:
-            # A rank waits for another's worker in a collective, and that is still loading.
-            if not self._is_itemising or self._part is None or self._part is Part.LOADING:
-                return stock(*args, **kwargs)
-            if threading.get_ident() != self._main and _torch.backward_id() < 0:
+            if not self._is_timing():
                 return stock(*args, **kwargs)
             before = self._switch(part)
             try:
@@ -108,7 +112,18 @@ class Stopwatch:
             if self._part is Part.OPTIMIZER:
                 self._switch(Part.REST)
 
+        outside_kernel: list[Part | None] = []
+
+        def watch_kernel(starts: bool) -> None:
+            if starts and self._is_timing():
+                outside_kernel.append(self._switch(Part.KERNELS))
+            elif not starts and outside_kernel:
+                self._switch(outside_kernel.pop())
+
         with ExitStack() as stack:
+            if (helper := extension()) is not None:
+                helper.watch_kernels(watch_kernel)
+                stack.callback(helper.watch_kernels, None)
             for owner, names, part in sections:
                 stack.enter_context(patched(owner, **{name: self._timed(getattr(owner, name), part) for name in names}))
             stack.enter_context(patched(SplitTensor, __torch_dispatch__=classmethod(dispatch)))
