@@ -1,6 +1,7 @@
 """Memory and time of one device, FSDP2 and `abreast run --shard` on the CPU, for models that are mostly weights."""
 
 import argparse
+import os
 import re
 import statistics
 import sys
@@ -13,6 +14,8 @@ from once import figures_of, hand_in
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from workloads import WORDS, Classifier, LanguageModel, Workload
+
+from abreast._script.launch import RETURNING_MEMORY
 
 CONTENDERS = {"one device": "one", "FSDP2": "fsdp", "abreast --shard": "abreast --shard"}
 WARM_UP_STEPS = 2
@@ -71,6 +74,7 @@ def main() -> None:
     parser.add_argument("-n", type=int, default=4, help="ranks (default: 4)")
     parser.add_argument("--steps", type=int, default=5, help="that are timed (default: 5)")
     options = parser.parse_args()
+    os.environ.update(RETURNING_MEMORY)  # what --shard does for itself helps its peers as much
     print(f"{options.n} ranks on the CPU, torch {torch.__version__}\n")
     print("| model | contender | building, MiB | training, MiB | of one device's | step, ms | of FSDP2's |")
     print("|---" * 7 + "|")

@@ -24,6 +24,8 @@ from abreast._script.supervision import Supervisor
 from abreast._unison.unfinished import clear_up
 
 _RANKS_WITHOUT_CARDS = 2
+# glibc would keep the holes that gathered weights leave, which can double a rank's size. Huge pages make new ones cheap.
+RETURNING_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 18), "THP_MEM_ALLOC_ENABLE": "1"}
 
 
 def place_ranks(
@@ -136,6 +138,8 @@ def _environment(job: Job, local: int) -> dict[str, str]:
     if (interface := interface_of(job.network.address)) is not None:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             environment[name] = os.environ.get(name, interface) if job.network.has_nodes else interface
+    if job.shard and not job.cards:
+        environment |= {name: os.environ.get(name, value) for name, value in RETURNING_MEMORY.items()}
     if job.ranks > 1:
         environment["TORCHDYNAMO_DISABLE"] = "1"  # compiled kernels would read a split tensor's memory directly
     return {**environment, "CUDA_VISIBLE_DEVICES": job.cards[local]} if job.cards else environment
