@@ -1,33 +1,42 @@
 PYTHON ?= python3
-# The release that the project is tested with. For another, or another build: make test TORCH="torch==2.11.0"
+# The release that the project is tested with. Give another its own environment:
+#     make test TORCH=torch==2.11.0 VENV=.venv-2.11
 TORCH ?= torch==2.13.0
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
+# What leans hardest on torch's private side, and so shows most of what another release breaks.
+QUICK := tests/split tests/operators tests/training tests/virtual tests/command/test_run.py tests/plan/test_tracing.py
+# Those that need no card. For one alone: make benchmark BENCHMARKS=startup
+BENCHMARKS ?= speed startup comparison one_process simulate
 
-.PHONY: demo test test-slow lint benchmark
+.PHONY: demo test test-quick test-slow lint benchmark
 
-demo: .venv/examples
+demo: $(VENV)/examples
 	$(BIN)/abreast run $(RANKS) examples/diffusion_autoencoder.py
 
-test: .venv/dev
+test: $(VENV)/dev
 	$(BIN)/pytest
 
-test-slow: .venv/dev
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -m slow
+test-quick: $(VENV)/dev
+	$(BIN)/pytest $(QUICK)
 
-lint: .venv/dev
+test-slow: $(VENV)/dev
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -m slow
+
+lint: $(VENV)/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: .venv/examples
-	$(BIN)/python benchmarks/speed.py
+benchmark: $(VENV)/dev
+	set -e; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py; done
 
 # Two ranks, unless the machine has exactly one card to put them on.
 RANKS = -n $$($(BIN)/python -c "import torch; print(1 if torch.cuda.device_count() == 1 else 2)")
 
 # Each of these marks an environment that has the extra of its name.
-.venv/examples .venv/dev: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet $(TORCH)
+$(VENV)/examples $(VENV)/dev: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "$(TORCH)"
 	$(BIN)/python -m pip install --quiet --editable ".[$(@F)]"
 	touch $@

@@ -6,6 +6,7 @@ Every port keeps the global batch and the order of the examples, so that a dista
 import argparse
 import difflib
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,7 @@ import torch
 from race import rank_environments
 
 SCRIPT = Path(__file__).with_name("ported_script.py").read_text()
+TASKS = re.findall(r'^train\("(.*?)"', SCRIPT, re.MULTILINE)
 IMPORTS = "from torch import nn\n"
 DEVICE = 'device = "cuda" if torch.cuda.is_available() else "cpu"\n'
 MOVE_MODEL = "    model.to(device)\n"
@@ -109,7 +111,7 @@ def trained(port: Port) -> dict[str, torch.Tensor]:
             raise SystemExit(log.read_text())
         if "run" in port.launcher and "100% of the work was split" not in log.read_text():
             raise SystemExit(f"abreast did not split all the work:\n{log.read_text()}")
-        states = {path.stem: torch.load(path, "cpu") for path in sorted(Path(folder).glob("*.pt"))}
+        states = {name: torch.load(Path(folder, f"{name}.pt"), "cpu") for name in TASKS}
     return {
         name: torch.cat([value.flatten() for key, value in state.items() if key.endswith(("weight", "bias"))])
         for name, state in states.items()

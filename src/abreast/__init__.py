@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from abreast._user_rules import rule as rule
     from abreast._virtual.simulation import simulate as simulate
 
+__version__ = "0.1.0"
 _HOMES = {
     "DataParallel": "abreast._parallel.data_parallel",
     "check": "abreast._diagnose.model",
@@ -35,3 +36,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'abreast' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -3,9 +3,9 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import NoReturn
 
+from abreast import __version__
 from abreast._cli import check, plan, run, verify
 from abreast._errors import UsageError
 from abreast._frames import printable
@@ -17,8 +17,12 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = _Parser(prog="abreast", description="Your one-GPU training script, on N GPUs, with the same answer.")
-    parser.add_argument("--version", action="version", version=f"abreast {version('abreast')}")
+    parser = _Parser(
+        prog="abreast",
+        description="Your one-GPU training script, on N GPUs, with the same answer.",
+        epilog="Start with `abreast run train.py`, in place of `python train.py`. Each command has its own --help.",
+    )
+    parser.add_argument("--version", action="version", version=f"abreast {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for command in (run, verify, check, plan):
         command.add_to(commands)

@@ -3,14 +3,14 @@
 import argparse
 import dataclasses
 import signal
-import sys
 from pathlib import Path
 from typing import Any
 
+from abreast._cli.output import refuse_bad_destination, show, wants_colour, write
 from abreast._cli.program import add_program_arguments, program_of
 from abreast._errors import UsageError
-from abreast._frames import printable
 from abreast._report.findings import Report
+from abreast._report.terminal import text_of
 from abreast._script.job import Program
 
 _MOST_CARDS = 64
@@ -36,25 +36,12 @@ def check(options: argparse.Namespace) -> int:
         raise UsageError(f"-n {options.n} is not a number of virtual GPUs: use 1 to {_MOST_CARDS}.")
     program = program_of(options, "check")
     if options.json is not None:
-        _refuse_bad_destination(options.json, program)
+        refuse_bad_destination("--json", options.json, program)
     report = _report(program, options.n)
-    print(str(report).encode(sys.stdout.encoding or "utf-8", "backslashreplace").decode(sys.stdout.encoding or "utf-8"))
+    show(text_of(report, in_colour=wants_colour()))
     if options.json is not None:
-        try:
-            options.json.write_text(report.to_json())
-        except OSError as error:
-            raise UsageError(f"cannot write '{printable(str(options.json))}': {error.strerror}.") from None
+        write(options.json, report.to_json())
     return report.status
-
-
-def _refuse_bad_destination(path: Path, program: Program) -> None:
-    shown = printable(str(path))
-    if path.is_dir() or not path.absolute().parent.is_dir():
-        raise UsageError(f"--json '{shown}' must name a file in a folder that exists.")
-    if path.suffix == ".py" or (path.exists() and not program.is_module and path.samefile(program.target)):
-        raise UsageError(
-            f"--json '{shown}' would overwrite a script: name the report first, as in `--json out.json train.py`."
-        )
 
 
 def _report(program: Program, cards: int) -> Report:

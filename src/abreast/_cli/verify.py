@@ -5,6 +5,7 @@ import signal
 import sys
 from typing import Any
 
+from abreast._cli.output import show
 from abreast._cli.program import add_program_arguments, program_of
 from abreast._errors import UsageError
 from abreast._script.job import Program
@@ -42,8 +43,7 @@ def verify(options: argparse.Namespace) -> int:
         raise UsageError(f"a run could not be set up ({error.strerror}): make room, or set TMPDIR.") from None
     finally:
         signal.signal(signal.SIGTERM, handler)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    show(text)
     return status
 
 

@@ -6,10 +6,10 @@ import platform
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from importlib.metadata import version
 
 import torch
 
+from abreast import __version__
 from abreast._frames import printable
 from abreast._script.job import Job
 from abreast._verify.comparison import Comparison, Excess
@@ -69,7 +69,7 @@ def text_of_models(results: Sequence[Result], job: Job) -> str:
 
 def text_of_machine(job: Job) -> str:
     lines = [
-        f"abreast {version('abreast')}, torch {torch.__version__}, Python {platform.python_version()}",
+        f"abreast {__version__}, torch {torch.__version__}, Python {platform.python_version()}",
         f"{platform.platform()}, {_counted(os.cpu_count() or 1, 'core')}",
         f"{job.description}, over {'NCCL' if job.uses_nccl else 'gloo'}",
     ]

@@ -13,13 +13,13 @@ import sys
 import time
 import zlib
 from collections.abc import Iterator, Mapping
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from abreast import __version__
 from abreast._devices.network import SECONDS_TO_JOIN, Network
 from abreast._errors import UsageError
 from abreast._frames import printable
@@ -70,7 +70,7 @@ def _description(program: Program) -> dict[str, object]:
         "the script's arguments": [re.sub(r"[^=]*/", "", each) for each in program.arguments],
         "Python": platform.python_version(),
         "torch": str(torch.__version__),
-        "abreast": version("abreast"),
+        "abreast": __version__,
         "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED"),
     }
 
