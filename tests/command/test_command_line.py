@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import re
 
 import pytest
@@ -12,6 +13,7 @@ from abreast._cli import check, main
 from abreast._report.findings import Finding, Kind, Report
 
 COMMANDS = ["run", "verify", "check", "plan"]
+REPORT = Report((Finding(Kind.DEVICE_MIX, __file__, 1, None, "what", "why", "how"),), "1 step")
 
 
 def help_of(capsys, *command):
@@ -23,6 +25,15 @@ def help_of(capsys, *command):
 def test_python_m_tells_the_version(tmp_path):
     done = run_command(tmp_path, "--version")
     assert (done.returncode, done.stdout) == (0, f"abreast {abreast.__version__}\n")
+
+
+def test_a_reader_that_has_left_costs_neither_the_json_nor_the_status(tmp_path, monkeypatch):
+    monkeypatch.setattr(check, "_report", lambda program, cards: REPORT)
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe, contextlib.redirect_stdout(pipe):
+        assert main(["check", "--json", str(tmp_path / "out.json"), __file__]) == 1
+    assert (tmp_path / "out.json").read_text() == REPORT.to_json()
 
 
 def test_help_lists_the_commands(capsys):
@@ -52,12 +63,11 @@ class Terminal(io.StringIO):
     ],
 )
 def test_findings_are_coloured_only_on_a_terminal_that_wants_it(stream, environment, is_coloured, monkeypatch):
-    report = Report((Finding(Kind.DEVICE_MIX, __file__, 1, None, "what", "why", "how"),), "1 step")
-    monkeypatch.setattr(check, "_report", lambda program, cards: report)
+    monkeypatch.setattr(check, "_report", lambda program, cards: REPORT)
     monkeypatch.delenv("NO_COLOR", raising=False)
     for name, value in {"TERM": "xterm", **environment}.items():
         monkeypatch.setenv(name, value)
     with contextlib.redirect_stdout(stream()) as output:
         assert main(["check", __file__]) == 1
     assert ("\x1b[" in output.getvalue()) == is_coloured
-    assert re.sub(r"\x1b\[[\d;]+m", "", output.getvalue()) == f"{report}\n"
+    assert re.sub(r"\x1b\[[\d;]+m", "", output.getvalue()) == f"{REPORT}\n"

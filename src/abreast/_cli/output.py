@@ -14,9 +14,11 @@ def wants_colour() -> bool:
 
 
 def show(text: str) -> None:
-    """A terminal may not know every character of a report."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    encoding = sys.stdout.encoding or "utf-8"  # which may not know every character of a report
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # `| head` has read enough, and Python would flush once more at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def refuse_bad_destination(flag: str, path: Path, program: Program) -> None:
