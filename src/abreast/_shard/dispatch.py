@@ -22,8 +22,9 @@ from abreast._shard.elementwise import (
 )
 from abreast._shard.storage import Shards, ShareStorage
 from abreast._shard.tensor import ShardedTensor, adopted, as_sharded, from_share
-from abreast._split import dispatch as split
+from abreast._split.dispatch import plan_for
 from abreast._split.layout import Element, cut_layout
+from abreast._split.plans.views import reshape_in_place
 from abreast._split.storage import RowStorage
 from abreast._split.tally import Reason, Why
 from abreast._split.tensor import SplitTensor, exposed, rebind, wrap
@@ -42,7 +43,7 @@ def dispatch(cls: type, op: Any, types: Any, args: Sequence[Any] = (), kwargs: M
         if operator.changes_shape:
             return _reshaped(operator, args, kwargs)
         if operator.is_view and isinstance(args[0], ShardedTensor):
-            views = split.dispatch(cls, op, types, args, kwargs)
+            views = plan_for(op, args, kwargs).run(args, kwargs)  # which teaches the extension nothing
             return as_sharded(views) if isinstance(views, SplitTensor) else list(map(as_sharded, views))
         storages = [tensor.split_storage for tensor in _sharded_in(args, kwargs)]
         for storage in storages:
@@ -176,7 +177,7 @@ def _gathering(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any
 def _reshaped(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """`t_`, `set_` and the like. Those that replace the memory leave a storage of the wrong kind."""
     shards = next(_sharded_in(args, kwargs)).split_storage.shards
-    tensor = split.dispatch(SplitTensor, operator.op, (), args, kwargs)
+    tensor: Any = reshape_in_place(operator, args, kwargs)
     storage: object = getattr(tensor, "split_storage", None)
     if isinstance(tensor, ShardedTensor) and not isinstance(storage, ShareStorage):
         rebind(tensor, adopted(shards, exposed(tensor, Why(operator.name, Reason.WRITES_WHOLE))))

@@ -27,7 +27,6 @@ class ShareStorage(Storage):
     """
 
     __slots__ = ("__weakref__", "copy", "dtype", "is_exposed", "length", "memory", "saved", "shards", "uses")
-    is_open = False  # dispatch asks this of every storage that has no rows
 
     def __init__(self, shards: "Shards", length: int, dtype: torch.dtype) -> None:
         self.shards = shards

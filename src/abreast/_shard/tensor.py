@@ -10,9 +10,9 @@ from abreast import _torch
 from abreast._geometry import Window
 from abreast._shard.storage import Shards, ShareStorage
 from abreast._split.layout import Element, layout_of
-from abreast._split.subclasses import pass_for
+from abreast._split.subclasses import pass_for, unblended
 from abreast._split.tally import Reason, Why
-from abreast._split.tensor import SplitTensor, exposed, rebind, values, wrap
+from abreast._split.tensor import SplitTensor, exposed, gathered, rebind, values, wrap
 
 LEAST_ELEMENTS = 1 << 14  # a smaller weight is not worth a collective at each use
 
@@ -41,6 +41,11 @@ class ShardedTensor(SplitTensor):
             plain = plain_parameter(nn.Parameter, plain, self.requires_grad)
         vars(plain).update(vars(self))
         return plain.requires_grad_(self.requires_grad)
+
+    def as_subclass(self, cls: Any) -> Any:
+        if unblended(cls) in (Tensor, SplitTensor):
+            return torch.ops.aten.alias.default(self)
+        return gathered(self, Why("Tensor.as_subclass", Reason.LEAVES_TORCH)).as_subclass(cls)
 
     def __copy__(self) -> Tensor:
         alias = nn.Parameter(self, False) if isinstance(self, ShardedParameter) else self.detach()
@@ -87,7 +92,7 @@ def is_worth_sharding(tensor: object) -> bool:
 
 def from_share(shards: Shards, share: Tensor, window: Window) -> ShardedTensor:
     """The dense tensor of which this rank has this share."""
-    layout = layout_of(shards.session, window, Element.of(share), None)
+    layout = layout_of(shards.session, window, Element.of(share), "shares")
     return as_sharded(wrap(layout, shards.holding(share, torch.Size(window.size).numel())))
 
 
@@ -97,4 +102,4 @@ def adopted(shards: Shards, plain: Tensor) -> ShardedTensor:
     span = plain.numel() and 1 + sum((length - 1) * step for length, step in zip(*window[:2], strict=True))
     storage = ShareStorage(shards, span, plain.dtype)
     storage.adopt(plain.detach())
-    return as_sharded(wrap(layout_of(shards.session, window, Element.of(plain), None), storage))
+    return as_sharded(wrap(layout_of(shards.session, window, Element.of(plain), "shares"), storage))

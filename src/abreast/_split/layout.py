@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,12 +46,15 @@ class PerDevice(NamedTuple):
     cut: Cut
 
 
+HeldAs = Bands | PerDevice | Literal["shares"] | None
+
+
 class Layout:
-    """`held_as` tells the storage's kind: bands for rows, `PerDevice`, or None for a sum."""
+    """`held_as` tells the storage's kind: bands for rows, `PerDevice`, shares under `--shard`, or None for a sum."""
 
     __slots__ = ("arguments", "axis", "cut", "element", "held_as", "is_lazy", "session", "window", "windows")
 
-    def __init__(self, session: "Session", window: Window, element: Element, held_as: Bands | PerDevice | None) -> None:
+    def __init__(self, session: "Session", window: Window, element: Element, held_as: HeldAs) -> None:
         self.session = session
         self.window = window
         self.element = element
