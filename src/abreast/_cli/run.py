@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from abreast import _extension
 from abreast._cli.program import add_program_arguments, program_of
 from abreast._errors import UsageError
 from abreast._fit.budget import fit_of
@@ -63,6 +64,8 @@ def run(options: argparse.Namespace) -> int:
             shard, fit = True, None if choice.fits else fit
     flags = {"--simulate": options.simulate, "--same-dropout": options.same_dropout, "--shard": shard}
     flags["--fit"] = fit is not None
+    if (ranks > 1 or place is not None) and not options.simulate:
+        _extension.build()
     network = network_of(place, ranks, program, {**flags, "the presence of GPUs": bool(cards)})
     job = Job(
         program, network, cards, same_dropout=options.same_dropout, simulate=options.simulate, shard=shard, fit=fit
