@@ -85,9 +85,11 @@ _NEEDS_RANKS = ("same_dropout", "own_dropout_equals_one_device_with_the_same_mas
 def test_ways_to_train_equal_plain_pytorch(name, parts):
     expected = scenarios.run(name).result
     with splitting(parts) if parts > 1 else contextlib.nullcontext(), squeezed() as counts:
-        result = values(scenarios.run(name).result)
+        result, split_share, _ = scenarios.run(name)
+        result = values(result)
+    assert parts == 1 or split_share > 0.99
     assert_same(result, expected, scenarios.SCENARIOS[name].tolerance)
-    assert counts["chunks"] or counts["recomputed"] or parts > 1
+    assert counts["chunks"] or counts["recomputed"] or name == "metrics"
 
 
 @pytest.mark.slow

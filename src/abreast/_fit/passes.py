@@ -141,7 +141,9 @@ class _BodyBuilder:
             return source, view._replace(window=Window(own, stride, offset))
         rows, dense = units * self._rows, packed(own, stride)
         stretches = (*size[:axis], member.repeats, rows, *size[axis + 1 :])
-        copied = view._replace(window=Window(stretches, (*stride[:axis], stride[axis] * member.units, *stride[axis:]), offset))
+        copied = view._replace(
+            window=Window(stretches, (*stride[:axis], stride[axis] * member.units, *stride[axis:]), offset)
+        )
         copy = View(Element(*view.element[:2]), Window(stretches, (*dense[:axis], dense[axis] * rows, *dense[axis:])))
         copying, made = _copying(copy, copied, work), self._value(copy.layout.nbytes)
         self._tasks.append(Task(Kernel(copying, COPY), [BLANK, source], [made], copying.seconds, writes_first=True))

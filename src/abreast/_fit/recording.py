@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
-from abreast._fit.graph import Graph
 from abreast._fit.labels import LIKELIHOODS
+from abreast._fit.steps import Steps
 from abreast._fit.tensor import DeferredTensor, computed, rebind, rebind_to_plain, settled, wrap
 from abreast._fit.values import Cell, Node
 from abreast._fit.work import View, Work, describe
@@ -37,7 +37,18 @@ _FACTORIES = {
 _RESETS_STORAGE = (aten.resize_, aten.resize_as_, aten.set_)
 _RANDOM = torch.Tag.nondeterministic_seeded
 # Their meta kernels differ from the real ones, or they keep state of their own.
-_UNFORESEEN = ("rnn", "log_sigmoid", "ctc_loss", "embedding_bag", "rrelu", "sparse", "nested", "pin_memory", "fft", "linalg")
+_UNFORESEEN = (
+    "rnn",
+    "log_sigmoid",
+    "ctc_loss",
+    "embedding_bag",
+    "rrelu",
+    "sparse",
+    "nested",
+    "pin_memory",
+    "fft",
+    "linalg",
+)
 
 
 def dispatch(cls: type, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Any:
@@ -71,7 +82,7 @@ def _open_cell(tensor: object) -> Cell | None:
     return tensor.deferred_cell if isinstance(tensor, DeferredTensor) and not tensor.deferred_cell.is_settled else None
 
 
-def record(graph: Graph, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def record(graph: Steps, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if kwargs.get("device") not in (None, graph.device) or kwargs.get("pin_memory") or _is_sparse(kwargs):
         return _run_now(operator, args, kwargs, None)
     if (spelled := _spelled(graph, operator, args, kwargs)) is not NotImplemented:
@@ -83,7 +94,7 @@ def _is_sparse(kwargs: Mapping[str, Any]) -> bool:
     return kwargs.get("layout") not in (None, torch.strided)
 
 
-def _spelled(graph: Graph, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _spelled(graph: Steps, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """In terms that leave fewer values waiting for one another, with the same bits."""
     if operator.packet in _FACTORIES and not operator.has_out:
         work = _work(graph, operator, args, kwargs)
@@ -116,11 +127,11 @@ def _spelled(graph: Graph, operator: Operator, args: Sequence[Any], kwargs: Mapp
     return NotImplemented
 
 
-def _blank(graph: Graph, view: View) -> Tensor:
+def _blank(graph: Steps, view: View) -> Tensor:
     return wrap(graph.cell(view.layout.extent + view.window.offset * view.itemsize, None), view)
 
 
-def _record(graph: Graph, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _record(graph: Steps, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if operator.written and not (_open_cell(args[0]) and args[0].deferred_view.itemsize == _itemsize(args[0])):
         return _run_now(operator, args, kwargs, None)
     updated = operator.maybe_written if Call(operator, args, kwargs).get("training") else ()
@@ -174,7 +185,7 @@ def _itemsize(tensor: DeferredTensor) -> int:
     return value.node.work.results[at].itemsize
 
 
-def _readable(graph: Graph, tensor: Tensor) -> Tensor:
+def _readable(graph: Steps, tensor: Tensor) -> Tensor:
     """As one of the graph's own tensors, or a plain one that the graph can read as it is now."""
     if isinstance(tensor, DeferredTensor):
         if not tensor.deferred_cell.is_settled and tensor.deferred_cell.graph is graph:
@@ -219,7 +230,7 @@ def _cached(
     return _described[key]
 
 
-def _work(graph: Graph, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Work | None:
+def _work(graph: Steps, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Work | None:
     def make(description: list[Any]) -> Work | None:
         views = [each for each in description if isinstance(each, View)]
         is_here = all(view.element.device == graph.device or not view.window.size for view in views)
@@ -244,7 +255,7 @@ def _can_wait(operator: Operator) -> bool:
     return torch.Tag.dynamic_output_shape not in operator.op.tags or operator.op is aten.index.Tensor
 
 
-def _run_now(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], goes_on_in: Graph | None) -> Any:
+def _run_now(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], goes_on_in: Steps | None) -> Any:
     """Its results are deferred tensors too if a graph is given, so that what is made from them can be recorded."""
     given = {**dict(zip(operator.names, args, strict=False)), **kwargs}
     deferred = [each for each in leaves(list(given.values())) if isinstance(each, DeferredTensor)]

@@ -26,7 +26,7 @@ class Chunks(NamedTuple):
     """Of one size."""
 
     rows: int
-    count: int
+    repeats: int
     body: Body
     schedule: Schedule
 
@@ -126,7 +126,7 @@ class Search:
                 if not (chunks := self._chunks(of, room - step.held - of.scratch, takes_any)):
                     return False
                 schedule.passes[at] = chunks
-                schedule.seconds += sum(each.count * each.schedule.seconds for each in chunks) - of.seconds
+                schedule.seconds += sum(each.repeats * each.schedule.seconds for each in chunks) - of.seconds
                 scratch = of.scratch + max(each.schedule.peak for each in chunks)
             peaks.append(step.held + scratch)
         schedule.peak = max(peaks)

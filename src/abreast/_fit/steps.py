@@ -23,7 +23,7 @@ class Steps(Graph):
     def __init__(
         self, room: Room, ended: Callable[["Steps", Choice, bool], None], refuse: Callable[["Steps", Choice], NoReturn]
     ) -> None:
-        """`ended` is told of each step, and whether it had a backward pass. `refuse` is told the least that one needs."""
+        """`ended` is told of each step, and whether it had a backward. `refuse` is told the least that one needs."""
         super().__init__(room)
         self._ended, self._refuse = ended, refuse
         self._backwards: set[int] = set()
@@ -113,9 +113,9 @@ class Steps(Graph):
         tiny = [value for value in small if value.nbytes <= self.room.aim * _SMALL_SHARE**3]
         options = [[*gradients, *small], *[[*gradients, *tiny]] * (len(tiny) < len(small))]
         self._compute_one_of(options, self.room.optimizer_temporaries)
-        if settles_all and self.tally.is_plain and (rest := [each for each in others if each.memory is None]):
-            if self.held_bytes() + 2 * sum(each.nbytes for each in rest) < self.room.aim:
-                self._compute_one_of([rest], 0)
+        rest = [each for each in others if each.memory is None] if settles_all and self.tally.is_plain else []
+        if rest and self.held_bytes() + 2 * sum(each.nbytes for each in rest) < self.room.aim:
+            self._compute_one_of([rest], 0)
         settles_all &= all(value.memory is not None for value in others)
         chosen = {*gradients, *small}
         cells = [
@@ -125,7 +125,7 @@ class Steps(Graph):
             and cell.value.memory is not None
             and (settles_all or cell.value in chosen or cell.value.node is None)
         ]
-        for values in (chosen, gradients, others, small, tiny, options):
+        for values in (chosen, gradients, others, small, tiny, rest, options):
             values.clear()
         for cell in cells:
             self.settle(cell)

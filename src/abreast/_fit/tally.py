@@ -32,7 +32,7 @@ class Tally:
             if isinstance(action, Move):
                 self._offloaded += times * action.nbytes * action.to_host
             elif isinstance(action, Pass):
-                count = sum(each.count for each in schedule.passes[at])
+                count = sum(each.repeats for each in schedule.passes[at])
                 if action.is_attention:
                     self._attention_chunks = max(self._attention_chunks, chunks * count * (count > 1))
                 elif action.seconds < schedule.seconds / 8 or chunks > 1:
@@ -40,7 +40,7 @@ class Tally:
                 else:
                     self._chunks = max(self._chunks, count * (count > 1))
                 for each in schedule.passes[at]:
-                    self._count(each.schedule, times * each.count, chunks * count)
+                    self._count(each.schedule, times * each.repeats, chunks * count)
 
     def choice(self, budget: int) -> Choice:
         extra = self._flops / self.recorded_flops if self.recorded_flops else 0

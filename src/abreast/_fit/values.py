@@ -32,8 +32,6 @@ class Value:
 class Node:
     """A recorded call. It holds what it reads, and is held by what it makes."""
 
-    __slots__ = ("draws", "has_effects", "is_gradient", "line", "makes", "reads", "row", "runs", "serial", "sizes", "work")  # fmt: skip
-
     def __init__(self, work: Work, row: list[Any], reads: Sequence[Value | None], sizes: Sequence[int]) -> None:
         self.work, self.row, self.reads, self.sizes = work, row, reads, sizes
         self.makes: list[weakref.ref[Value]] = []

@@ -157,11 +157,9 @@ def _conformed(result: Tensor | None, view: View) -> Tensor:
         return result
     if not size:
         return result.clone()  # a mean loss lies in the storage that the unreduced loss had
-    if result.dtype is view.element.dtype and not result.is_conj() and not result.is_neg():
-        if result.stride() == stride or all(
-            n == 1 or a == b for n, a, b in zip(size, stride, result.stride(), strict=True)
-        ):
-            return result
+    lies_so = all(n == 1 or a == b for n, a, b in zip(size, stride, result.stride(), strict=True))
+    if lies_so and result.dtype is view.element.dtype and not result.is_conj() and not result.is_neg():
+        return result
     return result.new_empty_strided(size, stride, dtype=view.element.dtype).copy_(result)
 
 

@@ -1,4 +1,4 @@
-"""What `--fit` would do to a script. It is traced with the same code that a run has, so the figures are of that order."""
+"""What `--fit` would do to a script. It is traced with the same recording and search that a run has."""
 
 import dataclasses
 import functools

@@ -21,8 +21,9 @@ def plan(
     """Predict the memory that `python script *arguments` would need on each of `n` cards, without allocating it.
 
     `gpu` is a card's name, a size such as "24GiB", or "cpu". For a module, give "-m" and then its name. With
-    `fit`, the plan is for `abreast run --fit`. The result prints as `abreast plan` does, and has the keys of its JSON as attributes. The script runs in other processes,
-    and changes none of its files. If it cannot be traced, a RuntimeError says why.
+    `fit`, the plan is for `abreast run --fit`. The result prints as `abreast plan` does, and has the keys of its JSON
+    as attributes. The script runs in other processes, and changes none of its files. If it cannot be traced, a
+    RuntimeError says why.
     """
     if not isinstance(script, str | os.PathLike) or not isinstance(gpu, str | None):
         raise UsageError('plan() takes a script\'s path and a card\'s name, as in plan("train.py", gpu="a10g").')

@@ -48,7 +48,7 @@ class Variant:
     batch_sizes: dict[int, int] = field(default_factory=dict)  # DataLoaders' own, to those that replace them
     lengths: dict[int, int] = field(default_factory=dict)  # likewise, for their batches' other axes
     treatments: Sequence[Callable[[Training], None]] = ()
-    # Its value is called at the end, with any error that caused it. It gives the run's `outcome`, or None for a failure.
+    # Its value is called at the end, with any error. That gives the run's `outcome`, or None for a failure.
     surroundings: Callable[[], AbstractContextManager[Any]] | None = None
     guesses_otherwise: bool = False
     accepts: Callable[[Inputs], bool] = lambda inputs: True  # or the run ends before its first backward pass

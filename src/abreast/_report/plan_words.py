@@ -23,7 +23,8 @@ def kind_name(kind: str) -> str:
 
 def verdict(plan: Plan) -> str:
     where = f"the {plan.gpu}" if plan.gpus == 1 else f"each of {plan.gpus} ranks on the {plan.gpu}"
-    return f"{'Fits' if plan.fits else 'Does not fit'} on {where}{' with --fit' * (plan.fit is not None and plan.fit.has_remedies)}"
+    where += " with --fit" * (plan.fit is not None and plan.fit.has_remedies and plan.fit.fits)
+    return f"{'Fits' if plan.fits else 'Does not fit'} on {where}"
 
 
 def figures(plan: Plan) -> str:

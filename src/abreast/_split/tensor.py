@@ -151,8 +151,9 @@ def can_be_split(kind: Any) -> bool:
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Whether a tensor is nothing but strided memory, so that rows can be cut from it."""
-    special = tensor.is_nested or tensor.is_quantized or _torch.has_own_dispatch(tensor)
+    """Whether a tensor is nothing but strided memory, or will be under --fit, so that rows can be cut from it."""
+    has_own_ways = _torch.has_own_dispatch(tensor) and not hasattr(tensor, "deferred_cell")
+    special = tensor.is_nested or tensor.is_quantized or has_own_ways
     return tensor.layout is torch.strided and not special
 
 
