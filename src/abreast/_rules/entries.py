@@ -130,6 +130,34 @@ for _name in ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_drop
         ENTRIES[_op.default] = Entry(_nothing, _no_work, has_dropout=True)
 
 
+class GraphEntry(NamedTuple):
+    """The same for a captured graph, whose operators lie beneath those, and where a weight is known by its descent."""
+
+    work: Callable[..., int] = _no_work
+    weight: int | None = None  # its position, and the input's
+    input: int = 0
+    axes: Callable[[Tensor], tuple[int, ...]] = _leading
+    has_dropout: bool = False
+
+
+def _any_convolution_work(y: Tensor, x: Tensor, weight: Tensor, *options: Any) -> int:
+    is_transposed = options[4]
+    return _convolution_work(x if is_transposed else y, x, weight)
+
+
+GRAPH_ENTRIES: dict[Any, GraphEntry] = {
+    aten.convolution.default: GraphEntry(_any_convolution_work, 1, 0, lambda x: (0,)),
+    aten.embedding.default: GraphEntry(_no_work, 0, 1, lambda x: _leading(x, 0)),
+    aten.mm.default: GraphEntry(_product_work, 1, 0),
+    aten.addmm.default: GraphEntry(ENTRIES[aten.addmm.default].work, 2, 1),
+    aten.bmm.default: GraphEntry(_product_work, 1, 0),
+    aten.baddbmm.default: GraphEntry(ENTRIES[aten.baddbmm.default].work),
+    aten.native_dropout.default: GraphEntry(has_dropout=True),
+}
+for _name in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention"):
+    GRAPH_ENTRIES[getattr(aten, f"_scaled_dot_product_{_name}").default] = GraphEntry(_attention_work, has_dropout=True)
+
+
 # On a card, these add with atomics, or by an algorithm that each process has chosen by timing it.
 _VARYING = """
     index_add index_reduce scatter_add scatter_reduce put bincount cumsum conv1d conv2d conv3d conv_transpose1d

@@ -83,7 +83,7 @@ def _handler(session_for: SessionFor, operator: Operator, entry: Entry) -> Calla
         with _torch.not_intercepting(), _torch.without_subclass_functions():
             meeting = entry.meeting(*args)
             session = session_for(None if meeting is None else meeting.weight, args)
-            if session is None:
+            if session is None or _torch.is_faking():
                 return operator.kernel(*args, **kwargs)
             reason = Reason.NO_WEIGHT if meeting is None else _cut_input(session, operator, meeting, row)
             session.in_dropout = entry.has_dropout
@@ -137,11 +137,9 @@ def _cut_input(session: "Session", operator: Operator, meeting: Meeting, row: li
             return Reason.GATHERED_AT_ONCE
         if x.shape[axis] < 2:
             return Reason.ONE_ROW
-        _note_values(session.devices, x, is_first=site.is_new)
         if site.is_new:
-            site.is_new = False
             _note_values(session.devices, meeting.weight, is_first=True)
-        x = cut_copy(session, x, axis, Cut.even(x.shape[axis], session.devices.count), site)
+        x = cut_at(session, site, x, axis)
         place.put(row, x)
     for position, axis in meeting.along:
         states = row[position]
@@ -150,6 +148,12 @@ def _cut_input(session: "Session", operator: Operator, meeting: Meeting, row: li
         else:
             row[position] = [_cut_like(x, state, axis) for state in states]
     return None
+
+
+def cut_at(session: "Session", site: Site, x: Tensor, axis: int) -> Tensor:
+    _note_values(session.devices, x, is_first=site.is_new)
+    site.is_new = False
+    return cut_copy(session, x, axis, Cut.even(x.shape[axis], session.devices.count), site)
 
 
 def _obstacle(session: "Session", x: Tensor, meeting: Meeting) -> Reason | None:

@@ -38,12 +38,13 @@ class Session:
     @contextmanager
     def active(self) -> Iterator["Session"]:
         """Cut whole inputs where they meet a weight. Tensors that were split stay usable afterwards."""
+        entries = handlers(lambda weight, args: self, self.devices)
         with (
             patched(Session, current=self),
             register_optimizer_step_pre_hook(self.gradients.before_step),
             register_optimizer_step_post_hook(self.after_step),
-            cutting(handlers(lambda weight, args: self, self.devices), spans_cards=self.devices.spans_cards),
-            passing_entries(self.devices, ENTRIES),
+            cutting(entries, spans_cards=self.devices.spans_cards),
+            passing_entries(self.devices, entries.keys() & ENTRIES.keys()),
         ):
             yield self
 

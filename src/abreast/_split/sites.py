@@ -49,7 +49,14 @@ class Sites:
     def at(self, operator: str, weight: Tensor, axes: tuple[int, ...]) -> Site:
         base = _torch.view_base(weight)
         known = self._of_parameters.setdefault(base, {}) if isinstance(base, nn.Parameter) else self._of_shapes
-        key = operator, weight.shape, axes
+        return self._find(known, operator, weight.shape, axes)
+
+    def named(self, operator: str, shape: Sequence[int], axes: tuple[int, ...]) -> Site:
+        """For a weight that is known only by its shape."""
+        return self._find(self._of_shapes, operator, shape, axes)
+
+    def _find(self, known: dict[Hashable, Site], operator: str, shape: Sequence[int], axes: tuple[int, ...]) -> Site:
+        key = operator, shape, axes
         site = known.get(key) or known.setdefault(key, Site(sorted(axes, key=lambda axis: axis != self.likeliest)))
         if not site.settled:
             self._to_review.add(site)

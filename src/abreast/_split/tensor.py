@@ -67,6 +67,10 @@ class SplitTensor(Tensor):
     map_ = _on_whole("map_", shares_memory=True)
     map2_ = _on_whole("map2_", shares_memory=True)
 
+    def __coerce_same_metadata_as_tangent__(self, *expected: object) -> "SplitTensor":
+        """A compiled graph's backward asks this of a gradient that is not plain."""
+        return self
+
     def record_stream(self, s: Any) -> None:
         for part in self.split_storage.parts:
             part.record_stream(s)

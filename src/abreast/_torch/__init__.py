@@ -32,6 +32,11 @@ forbid_data_pointer: Callable[[Tensor], None] = _C._set_throw_on_mutable_data_pt
 copy_each: Callable[..., Any] = torch._foreach_copy_
 
 
+def is_faking() -> bool:
+    """Whether a compiler is tracing with tensors that have no data."""
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
 def with_function_modes() -> Any:
     """Undo `DisableTorchFunction`, and leave subclasses' functions off if only they are."""
     return _C._EnableTorchFunction() if _C._is_torch_function_all_disabled() else nullcontext()
@@ -229,6 +234,10 @@ def passing_on(op: Callable[..., Any]) -> Callable[..., Any]:
             return op(*args, **kwargs)
 
     return call
+
+
+def is_intercepting() -> bool:
+    return _C._dispatch_tls_is_dispatch_key_included(_KEY) and not _C._dispatch_tls_is_dispatch_key_excluded(_KEY)  # type: ignore[no-any-return]
 
 
 def not_intercepting() -> Any:

@@ -20,7 +20,7 @@ T = TypeVar("T")
 _PER_PROCESS = (
     *("ctypes", "importlib", "inspect", "linecache", "multiprocessing", "platform", "sysconfig", "traceback"),
     *("joblib.externals", "joblib._memmapping_reducer", "numba", "psutil", "triton", "wandb"),
-    *("torch._inductor", "torch.multiprocessing", "torch.utils.cpp_extension"),
+    *("torch._inductor", "torch.multiprocessing", "torch.utils.cpp_extension", "torch._dynamo.convert_frame"),
 )
 
 

@@ -22,7 +22,7 @@ from abreast._explain import explain
 from abreast._frames import user_line
 from abreast._patching import patched
 from abreast._split.plans import planner
-from abreast._split.plans.dropout import dropout_plan
+from abreast._split.plans.dropout import DropoutPlan
 from abreast._split.session import Session
 from abreast._split.tally import Tally
 from abreast._verify.nudge import Nudge
@@ -179,7 +179,7 @@ class Recorder:
             self._record.has_dropout |= signature.session.in_dropout
             return exact(*arguments)
 
-        return dropout_plan(signature, draws, split, noticed)
+        return DropoutPlan(signature, draws, split, noticed)
 
     def _outermost(self, stock: Any, watch: Callable[..., Any]) -> Any:
         @functools.wraps(stock)
@@ -213,7 +213,7 @@ class Recorder:
             patched(Recorder, current=self),
             self._stopwatch.installed(),
             patched(Optimizer, __init__=init),
-            patched(planner, dropout_plan=self._dropout_plan),
+            patched(planner, DropoutPlan=self._dropout_plan),
             patched(torch, compile=compile_),
             patched(nn.Module, __call__=self._outermost(nn.Module.__call__, self._call)),
             patched(torch.autograd, backward=self._outermost(torch.autograd.backward, self._backward)),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,20 +14,22 @@ from abreast._split.plans.rows import Around, RowPlan
 _PHILOX_STEP = 4  # CUDA's generator advances in multiples of this
 
 
-def dropout_plan(signature: Signature, draws: Callable[[Call], Any], split: RowPlan, exact: Plan) -> Plan:
-    session = signature.session
+class DropoutPlan(NamedTuple):
+    signature: Signature
+    draws: Callable[[Call], Any]
+    split: RowPlan
+    exact: Plan
 
-    def run(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if not draws(Call(signature.operator, args, kwargs)):
-            return split(args, kwargs)
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        session = self.signature.session
+        if not self.draws(Call(self.signature.operator, args, kwargs)):
+            return self.split(args, kwargs)
         if session.same_dropout or not session.in_dropout:
-            return exact(args, kwargs)
-        return split(args, kwargs, _own_streams(args[0].device, session.devices))
-
-    return run
+            return self.exact(args, kwargs)
+        return self.split(args, kwargs, own_streams(args[0].device, session.devices))
 
 
-def _own_streams(where: torch.device, devices: Devices) -> Around:
+def own_streams(where: torch.device, devices: Devices) -> Around:
     """Seed each device from the shared generator, which advances by the same amount whatever the cut."""
     if where.type == "cuda":
         generator = torch.cuda.default_generators[where.index]

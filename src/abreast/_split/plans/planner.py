@@ -15,7 +15,7 @@ from abreast._rules.random import DROPOUT
 from abreast._split.gradients import Gradients
 from abreast._split.layout import PerDevice
 from abreast._split.plans.choice import choose
-from abreast._split.plans.dropout import dropout_plan
+from abreast._split.plans.dropout import DropoutPlan
 from abreast._split.plans.operands import Plan, Signature
 from abreast._split.plans.recipes import Recipe
 from abreast._split.plans.results import kept
@@ -111,7 +111,7 @@ def _computing_plan(signature: Signature, call: Call, row: Sequence[Any]) -> Pla
 
     split = RowPlan(signature, axes, choice, WholePlan(signature, Reason.WRITES_WHOLE))
     if (draws := DROPOUT.find(operator)) is not None:
-        return dropout_plan(signature, draws, split, _composed(signature, WholePlan(signature, Reason.SAME_DROPOUT)))
+        return DropoutPlan(signature, draws, split, _composed(signature, WholePlan(signature, Reason.SAME_DROPOUT)))
     return _composed(signature, split) if choice.gathered else split
 
 

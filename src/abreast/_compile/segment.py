@@ -1,0 +1,120 @@
+"""A run of operators with no collective in it, rewritten for each held device's rows and compiled."""
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+from torch import Tensor, fx
+
+from abreast import _torch
+from abreast._compile.forms import Form, local_arguments
+from abreast._compile.rehearsal import Fact, Way
+from abreast._geometry import resized
+from abreast._rules.operators import aten, operator_of
+from abreast._split.plans.dropout import own_streams
+from abreast._split.plans.recipes import RowRecipe
+from abreast._split.session import Session
+from abreast._torch.compiling import Options, kernels_for
+
+
+class Segment:
+    """`inputs` and `outputs` are never views, so each has memory of its own."""
+
+    def __init__(
+        self,
+        session: Session,
+        facts: Mapping[fx.Node, Fact],
+        nodes: Sequence[fx.Node],
+        outputs: Sequence[fx.Node],
+        options: Options,
+    ) -> None:
+        self.outputs = outputs
+        self._devices = session.devices
+        self._options = options
+        shares = [_Share(facts, nodes, outputs, slot) for slot in range(len(session.devices.held))]
+        self.inputs = shares[0].inputs
+        self._graphs = [share.graph for share in shares]
+        self._kernels: list[Callable[[list[Tensor]], Any]] = []
+        self._takes: list[Form] = [facts[node].form for node in self.inputs]  # type: ignore[misc]
+        self._joins = [facts[node].form for node in outputs]
+        recipes = {node: recipe for node in nodes if (recipe := facts[node].recipe) is not None}
+        self._mark = zlib.crc32(repr([recipe.mark for recipe in recipes.values()]).encode())
+        dropped = [each.parts[0].layout for node, each in recipes.items() if node.target is aten.native_dropout.default]
+        self._draws_on = dropped[0].element.device if dropped else None
+
+    def run(self, inputs: list[Any]) -> list[Any]:
+        """It empties the list."""
+        devices, slots = self._devices, range(len(self._graphs))
+        rows = [[form.take(value, slot) for form, value in zip(self._takes, inputs, strict=True)] for slot in slots]
+        inputs.clear()
+        devices.digest += self._mark
+        around = None if self._draws_on is None else own_streams(self._draws_on, devices)
+        results = []
+        with _torch.not_intercepting():
+            if not self._kernels:
+                self._kernels = [kernels_for(*each, self._options) for each in zip(self._graphs, rows, strict=True)]
+            for device, kernels, row in zip(devices.held, self._kernels, rows, strict=True):
+                try:
+                    with around(device) if around else nullcontext():
+                        results.append(kernels(row))
+                except Exception as error:
+                    devices.kernel_failed("a compiled kernel", error)
+                    raise
+        return [form and form.join(each) for form, each in zip(self._joins, zip(*results, strict=True), strict=True)]
+
+
+class _Share:
+    """One device's graph."""
+
+    def __init__(
+        self, facts: Mapping[fx.Node, Fact], nodes: Sequence[fx.Node], outputs: Sequence[fx.Node], slot: int
+    ) -> None:
+        self.graph = fx.Graph()
+        self.inputs: list[fx.Node] = []
+        self._facts = facts
+        self._slot = slot
+        self._local: dict[fx.Node, fx.Node] = {}
+        self._start = self.graph.output(())
+        with self.graph.inserting_before(self._start):
+            for node in nodes:
+                self._copy(node)
+        self._start.args = (tuple(map(self._local.__getitem__, outputs)),)
+
+    def _find(self, node: fx.Node) -> fx.Node:
+        if node not in self._local and self._facts[node].way is Way.VIEW:
+            self._copy(node)
+        elif node not in self._local:
+            with self.graph.inserting_before(next(each for each in self.graph.nodes if each.op != "placeholder")):
+                self._local[node] = self.graph.placeholder(f"input_{len(self.inputs)}")
+            self.inputs.append(node)
+        return self._local[node]
+
+    def _copy(self, node: fx.Node) -> None:
+        fact = self._facts[node]
+        args: Any = list(fx.map_arg(node.args, self._find))  # type: ignore[arg-type]
+        kwargs: Any = dict(fx.map_arg(node.kwargs, self._find))  # type: ignore[arg-type]
+        if fact.recipe is not None:
+            self._follow(fact.recipe, operator_of(node.target).names, args, kwargs)
+        elif fact.way is Way.VIEW and fact.form is not None:
+            args = local_arguments(node.target, args, fact.form.local(self._slot))
+        self._local[node] = self.graph.call_function(node.target, tuple(args), kwargs)  # type: ignore[arg-type]
+
+    def _follow(self, recipe: RowRecipe, names: Sequence[str], args: list[Any], kwargs: dict[str, Any]) -> None:
+        start, length = recipe.spans[self._slot]
+
+        def change(position: int, within: int | None, how: Callable[[Any], Any]) -> None:
+            holder, key = (args, position) if position < len(args) else (kwargs, names[position])
+            value = holder[key]  # type: ignore[call-overload, index]
+            made = how(value) if within is None else [*value[:within], how(value[within]), *value[within + 1 :]]
+            holder[key] = made  # type: ignore[call-overload, index]
+
+        for place, axis in recipe.cuts:
+            change(
+                *place,
+                lambda x, axis=axis: self.graph.call_function(aten.slice.Tensor, (x, axis, start, start + length)),
+            )  # type: ignore[misc]
+        for place, axis in recipe.sizes:
+            change(
+                *place, lambda size, axis=axis: length if isinstance(size, int) else list(resized(size, axis, length))
+            )  # type: ignore[misc]

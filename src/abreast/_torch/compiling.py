@@ -1,0 +1,171 @@
+"""Dynamo's and Inductor's private parts. Import this only once the script has imported `torch._dynamo`."""
+
+import contextvars
+import gc
+import random
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dynamo import eval_frame, trace_rules
+from torch._dynamo.variables import builder
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from abreast._patching import patched
+
+_C: Any = torch._C
+Options = Mapping[str, Any]  # Inductor's
+# Takes a graph of aten operators, and whether it is a backward. The result takes a list of inputs, which it may empty.
+GraphCompiler = Callable[[fx.GraphModule, Options, bool], Callable[[list[Any]], Any]]
+
+# A replayed CUDA graph would overwrite parts that the script still holds, and frozen weights would hide from the cut.
+_NEVER = {"triton.cudagraphs": False, "freezing": False, "cpp_wrapper": False}
+# Padding is chosen by timing, so ranks would differ. Both are done for the parts, later.
+_ON_WHOLE_SHAPES = {"shape_padding": False, "pattern_matcher": False}
+
+
+def in_place_of_inductor(backend_for: Callable[[Options], Any] | None) -> AbstractContextManager[None]:
+    """Every other backend would read a split tensor's memory, and is turned off. With None, so is Inductor."""
+    stock = eval_frame._optimize
+
+    def optimize(rebuild: Any, backend: Any = "inductor", **others: Any) -> Any:
+        if backend_for is None or getattr(backend, "compiler_name", backend) != "inductor":
+            return stock(rebuild, backend, **{**others, "disable": True})
+        # Our own patches can break a graph that is whole on one device.
+        others |= {"nopython": False, "dynamic": False}
+        return stock(rebuild, backend_for(getattr(backend, "config", {})), **others)
+
+    return patched(eval_frame, _optimize=optimize)
+
+
+def never_trace(package: Path, nor_what_it_calls: Path) -> None:
+    trace_rules.SKIP_DIRS.append(f"{package}/")
+    trace_rules._recompile_re()
+    frames = _C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    codes = [each.__code__ for each in gc.get_objects() if type(each) is FunctionType]
+    codes = [code for code in codes if code.co_filename.startswith(f"{nor_what_it_calls}/")]
+    while codes:
+        frames.set_code_exec_strategy(code := codes.pop(), strategy)
+        codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+
+
+class _WithHistory(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor, results: list[Tensor]) -> Tensor:
+        return results[0]
+
+
+def _hollow_twin(tensor: Tensor, storages: dict[int, Any], storage_of: Callable[[Any], object]) -> Tensor:
+    """A plain tensor with no memory, that is like `tensor` in all that tracing asks."""
+    with torch.inference_mode(tensor.is_inference()), torch.set_grad_enabled(True), _C._DisableTorchDispatch():
+        key = id(storage_of(tensor))
+        if key not in storages:
+            storages[key] = _C._construct_storage_from_data_pointer(0, tensor.device, 1 << 60)
+        twin = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        twin.set_(storages[key], tensor.storage_offset(), tensor.shape, tensor.stride())
+        _C._set_conj(twin, tensor.is_conj())
+        _C._set_neg(twin, tensor.is_neg())
+        if tensor.is_leaf:
+            return twin.requires_grad_(tensor.requires_grad)
+        with_history: Tensor = _WithHistory.apply(torch.empty(0, requires_grad=True), [twin])
+        return with_history
+
+
+@contextmanager
+def traced_as_plain(kind: type, storage_of: Callable[[Any], object]) -> Iterator[None]:
+    """Tensors of this class are traced as if they were plain."""
+    stock_wrap, stock_class = builder.VariableBuilder._wrap, builder.infer_subclass_type
+    stock_fake = FakeTensorMode.from_tensor
+    of_traces = WeakIdKeyDictionary()
+
+    def wrap(self: Any, value: Any) -> Any:
+        return self.wrap_tensor(value) if type(value) is kind else stock_wrap(self, value)
+
+    def subclass_of(value: Any) -> Any:
+        return None if type(value) is kind else stock_class(value)
+
+    def from_tensor(mode: FakeTensorMode, tensor: Tensor, **options: Any) -> Any:
+        if type(tensor) is kind:
+            twins, storages = of_traces.setdefault(mode, (WeakIdKeyDictionary(), {}))
+            if tensor not in twins:
+                twins[tensor] = _hollow_twin(tensor, storages, storage_of)
+            tensor = twins[tensor]
+        return stock_fake(mode, tensor, **options)
+
+    with (
+        patched(builder.VariableBuilder, _wrap=wrap),
+        patched(builder, infer_subclass_type=subclass_of),
+        patched(FakeTensorMode, from_tensor=from_tensor),
+    ):
+        yield
+
+
+def _uncached() -> Any:
+    """This cache skips the compiler that we pass. The one beneath it, of kernels, stays on."""
+    from torch._functorch import config
+
+    return config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
+
+
+def differentiate(
+    graph: fx.GraphModule, inputs: Sequence[Any], options: Options, compiler: GraphCompiler, kept: Collection[Any]
+) -> Any:
+    """What Inductor does to a captured graph, up to the point where it would make kernels, which `compiler` does.
+
+    Operators stay as eager mode has them. Only random draws, but for the `kept` ones, take Inductor's form.
+    """
+    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.decomposition import select_decomp_table
+
+    def inner(aten_graph: fx.GraphModule, examples: Any, *, is_backward: bool = False, **others: Any) -> Any:
+        compiled = compiler(aten_graph, options, is_backward)
+
+        def run(inputs: list[Any]) -> Any:
+            return compiled(inputs)
+
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
+
+    with torch._inductor.config.patch(options):
+        table = select_decomp_table()
+    seeded = torch.Tag.nondeterministic_seeded
+    draws = {op: how for op, how in table.items() if seeded in getattr(op, "tags", ()) and op not in kept}
+    with _uncached():
+        return compile_fx(graph, inputs, inner, {**options, **_NEVER, **_ON_WHOLE_SHAPES}, draws)  # type: ignore[arg-type]
+
+
+def is_seeded_draw(op: Any) -> bool:
+    """Inductor's own operators, whose eager kernels draw other numbers than their compiled ones."""
+    return str(op).startswith("prims.inductor_") and "stride" not in str(op)
+
+
+def kernels_for(graph: fx.Graph, inputs: Sequence[Tensor], options: Options) -> Callable[[list[Tensor]], Any]:
+    """Compile a graph of plain tensors. The result empties the list that it is given, and frees each input early."""
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    made = []
+
+    def inner(*args: Any, **kwargs: Any) -> Any:
+        made.append(compile_fx_inner(*args, **kwargs))
+        return made[-1]
+
+    def compile_it() -> None:
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            fakes = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in inputs]
+        with torch.no_grad(), _uncached():
+            compile_fx(fx.GraphModule(torch.nn.Module(), graph), fakes, inner, {**options, **_NEVER})
+
+    drawn = random.getstate()  # compiling may time kernels on random data
+    # This thread is inside another compiled call, whose modes and dispatch keys a new thread does not have.
+    with torch.random.fork_rng({x.device.index for x in inputs if x.is_cuda}), ThreadPoolExecutor(1) as thread:
+        thread.submit(contextvars.copy_context().run, compile_it).result()
+    random.setstate(drawn)
+    kernels: Callable[[list[Tensor]], Any] = made[0]
+    return kernels
