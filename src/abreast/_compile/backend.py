@@ -17,13 +17,14 @@ from abreast._split.tensor import SplitTensor
 from abreast._torch import compiling
 
 
-def patches(session: Session | None) -> Iterator[AbstractContextManager[None]]:
-    """Without a session, `torch.compile` does nothing."""
-    yield compiling.in_place_of_inductor(session and (lambda options: functools.partial(_backend, session, options)))
-    if session is not None:
+def patches(session: Session) -> Iterator[AbstractContextManager[None]]:
+    def backend_for(options: compiling.Options) -> Any:
         package = Path(__file__).parents[1]
         compiling.never_trace(package, nor_what_it_calls=package / "_split")
-        yield compiling.traced_as_plain(SplitTensor, lambda tensor: tensor.split_storage)
+        return functools.partial(_backend, session, options)
+
+    yield compiling.in_place_of_inductor(backend_for)
+    yield compiling.traced_as_plain(SplitTensor, lambda tensor: tensor.split_storage)
 
 
 def _backend(session: Session, options: compiling.Options, graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:

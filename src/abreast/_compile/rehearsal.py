@@ -161,6 +161,7 @@ class Rehearsal:
         if operator.is_view:
             result = target(*args, **kwargs)
             return result, Way.VIEW if is_local_view(target, args, kwargs, result) else Way.EAGER, None
+        args, kwargs = _as_dispatched(args), {name: _as_dispatched(value) for name, value in kwargs.items()}
         plan = plan_for(target, args, kwargs)
         with _torch.beneath_autograd(), eager.drawing(self._session, target):
             result = plan.run(args, kwargs)
@@ -187,6 +188,11 @@ class Rehearsal:
 
 
 _EXACT = (aten._to_copy.default, aten.clone.default, aten.cat.default, aten.embedding.default)
+
+
+def _as_dispatched(value: Any) -> Any:
+    """A graph has lists of a class of its own, which a plan's key would not look into."""
+    return list(map(_as_dispatched, value)) if isinstance(value, list | tuple) else value
 
 
 def _is_usual(tensor: Tensor) -> bool:

@@ -78,6 +78,10 @@ class Job:
         return self.ranks > 1 and len(set(self.cards)) == len(self.cards) > 0
 
     @property
+    def compiles_split(self) -> bool:
+        return self.ranks > 1 and not (self.shard or self.simulate or self.harness)
+
+    @property
     def description(self) -> str:
         cards = self.ranks if self.uses_nccl else len(set(self.cards))
         devices = "virtual GPUs" if self.simulate else f"{cards} GPU{'s' * (cards > 1)}" if cards else "the CPU"

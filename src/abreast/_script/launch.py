@@ -136,6 +136,6 @@ def _environment(job: Job, local: int) -> dict[str, str]:
     if (interface := interface_of(job.network.address)) is not None:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             environment[name] = os.environ.get(name, interface) if job.network.has_nodes else interface
-    if job.ranks > 1:
-        environment["TORCHDYNAMO_DISABLE"] = "1"  # compiled kernels would read a split tensor's memory directly
+    if job.ranks > 1 and not job.compiles_split:
+        environment["TORCHDYNAMO_DISABLE"] = "1"  # torch's own kernels would read a split tensor's memory directly
     return {**environment, "CUDA_VISIBLE_DEVICES": job.cards[local]} if job.cards else environment

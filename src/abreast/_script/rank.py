@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import gc
 import os
 import random
@@ -28,6 +29,7 @@ from abreast._shard.sharding import sharding
 from abreast._split.native import advice_for
 from abreast._split.session import Session
 from abreast._unison.cards import advice_on_cards
+from abreast._unison.imports import patching_imports
 from abreast._unison.signals import Signalled
 from abreast._unison.streams import Terminal
 from abreast._unison.unfinished import clear_up
@@ -114,10 +116,17 @@ def _as_one_process(job: Job, ranks: Ranks, terminal: Terminal) -> Iterator[None
         transparent_data_parallel(),
         stepping_in_blocks(),
         session.active() if job.ranks > 1 else patched(Session, current=session),
+        patching_imports([("torch._dynamo", functools.partial(_compiling, session))] * job.compiles_split),
         in_unison(ranks, session, terminal, has_card=bool(job.cards)),
         sharding(session, ranks) if job.shard and job.ranks > 1 else contextlib.nullcontext(),
     ):
         yield
+
+
+def _compiling(session: Session, dynamo: object) -> Iterator[contextlib.AbstractContextManager[None]]:
+    from abreast._compile.backend import patches
+
+    return patches(session)
 
 
 def _virtual_card() -> contextlib.AbstractContextManager[object]:

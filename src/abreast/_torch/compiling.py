@@ -1,6 +1,7 @@
 """Dynamo's and Inductor's private parts. Import this only once the script has imported `torch._dynamo`."""
 
 import contextvars
+import functools
 import gc
 import random
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -30,12 +31,12 @@ _NEVER = {"triton.cudagraphs": False, "freezing": False, "cpp_wrapper": False}
 _ON_WHOLE_SHAPES = {"shape_padding": False, "pattern_matcher": False}
 
 
-def in_place_of_inductor(backend_for: Callable[[Options], Any] | None) -> AbstractContextManager[None]:
-    """Every other backend would read a split tensor's memory, and is turned off. With None, so is Inductor."""
+def in_place_of_inductor(backend_for: Callable[[Options], Any]) -> AbstractContextManager[None]:
+    """Every other backend would read a split tensor's memory, and is turned off."""
     stock = eval_frame._optimize
 
     def optimize(rebuild: Any, backend: Any = "inductor", **others: Any) -> Any:
-        if backend_for is None or getattr(backend, "compiler_name", backend) != "inductor":
+        if getattr(backend, "compiler_name", backend) != "inductor":
             return stock(rebuild, backend, **{**others, "disable": True})
         # Our own patches can break a graph that is whole on one device.
         others |= {"nopython": False, "dynamic": False}
@@ -44,6 +45,7 @@ def in_place_of_inductor(backend_for: Callable[[Options], Any] | None) -> Abstra
     return patched(eval_frame, _optimize=optimize)
 
 
+@functools.cache
 def never_trace(package: Path, nor_what_it_calls: Path) -> None:
     trace_rules.SKIP_DIRS.append(f"{package}/")
     trace_rules._recompile_re()
@@ -86,7 +88,11 @@ def traced_as_plain(kind: type, storage_of: Callable[[Any], object]) -> Iterator
     of_traces = WeakIdKeyDictionary()
 
     def wrap(self: Any, value: Any) -> Any:
-        return self.wrap_tensor(value) if type(value) is kind else stock_wrap(self, value)
+        if type(value) is not kind:
+            return stock_wrap(self, value)
+        variable = self.wrap_tensor(value)
+        variable.as_proxy().node.type = Tensor
+        return variable
 
     def subclass_of(value: Any) -> Any:
         return None if type(value) is kind else stock_class(value)
