@@ -208,7 +208,7 @@ def test_other_backends_run_eagerly(segments):
 
 
 SCRIPT = """
-    import json, sys, time, torch
+    import gc, sys, time, torch
     from torch import nn
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float64)
@@ -229,7 +229,8 @@ SCRIPT = """
         step(x, y)
     print(f"{sum(each.sum() for each in model.state_dict().values()):.8f}")
     if sys.argv[1:]:
-        print(json.dumps(any("compile_tasks" in name for name in sys.modules)), file=sys.stderr)
+        from abreast._compile.segment import Segment
+        print("segments:", sum(type(each) is Segment for each in gc.get_objects()) > 2, file=sys.stderr)
 """
 
 
@@ -239,5 +240,5 @@ def test_ranks_compile_a_whole_step_with_its_loader_prints_and_optimizer(tmp_pat
     done = run_command(tmp_path, "run", "train.py", "compiled", timeout=580)
     assert done.returncode == 0, done.stderr
     assert done.stdout == expected.stdout != ""
-    assert "true" in done.stderr.splitlines()
+    assert "segments: True" in done.stderr.splitlines()
     assert "100% of the work was split" in done.stderr

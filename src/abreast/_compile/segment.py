@@ -32,13 +32,14 @@ class Segment:
         self.outputs = outputs
         self._devices = session.devices
         self._options = options
-        shares = [_Share(facts, nodes, outputs, slot) for slot in range(len(session.devices.held))]
+        recipes = {node: recipe for node in nodes if (recipe := facts[node].recipe) is not None}
+        # What is all whole runs once, also where a process holds several parts: it may draw.
+        shares = [_Share(facts, nodes, outputs, slot) for slot in range(len(session.devices.held) if recipes else 1)]
         self.inputs = shares[0].inputs
         self._graphs = [share.graph for share in shares]
         self._kernels: list[Callable[[list[Tensor]], Any]] = []
         self._takes: list[Form] = [facts[node].form for node in self.inputs]  # type: ignore[misc]
         self._joins = [facts[node].form for node in outputs]
-        recipes = {node: recipe for node in nodes if (recipe := facts[node].recipe) is not None}
         self._mark = zlib.crc32(repr([recipe.mark for recipe in recipes.values()]).encode())
         dropped = [each.parts[0].layout for node, each in recipes.items() if node.target is aten.native_dropout.default]
         self._draws_on = dropped[0].element.device if dropped else None
@@ -54,7 +55,7 @@ class Segment:
         with _torch.not_intercepting():
             if not self._kernels:
                 self._kernels = [kernels_for(*each, self._options) for each in zip(self._graphs, rows, strict=True)]
-            for device, kernels, row in zip(devices.held, self._kernels, rows, strict=True):
+            for device, kernels, row in zip(devices.held, self._kernels, rows, strict=False):
                 try:
                     with around(device) if around else nullcontext():
                         results.append(kernels(row))

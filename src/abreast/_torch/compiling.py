@@ -66,6 +66,7 @@ class _WithHistory(torch.autograd.Function):
 
 def _hollow_twin(tensor: Tensor, storages: dict[int, Any], storage_of: Callable[[Any], object]) -> Tensor:
     """A plain tensor with no memory, that is like `tensor` in all that tracing asks."""
+    number = tensor.item() if tensor.is_cpu and tensor.dim() == 0 else None  # tracing reads these
     with torch.inference_mode(tensor.is_inference()), torch.set_grad_enabled(True), _C._DisableTorchDispatch():
         key = id(storage_of(tensor))
         if key not in storages:
@@ -74,6 +75,8 @@ def _hollow_twin(tensor: Tensor, storages: dict[int, Any], storage_of: Callable[
         twin.set_(storages[key], tensor.storage_offset(), tensor.shape, tensor.stride())
         _C._set_conj(twin, tensor.is_conj())
         _C._set_neg(twin, tensor.is_neg())
+        if number is not None:
+            twin = torch.tensor(number, dtype=tensor.dtype, device="cpu")
         if tensor.is_leaf:
             return twin.requires_grad_(tensor.requires_grad)
         with_history: Tensor = _WithHistory.apply(torch.empty(0, requires_grad=True), [twin])
