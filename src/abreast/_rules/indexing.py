@@ -1,4 +1,4 @@
-"""Look-ups by integer indices, and their backwards. Masks give shapes that depend on values, so they run whole."""
+"""Look-ups by integer indices, and their backwards. Masks give shapes that depend on values, so they have no rule."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any

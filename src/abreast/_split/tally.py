@@ -14,6 +14,7 @@ class Reason(Enum):
     VIEW = "it reads a slice or view that cuts across the devices' rows"
     WRITES_WHOLE = "it writes into a tensor that every device holds whole"
     SAME_DROPOUT = "--same-dropout needs one device's random draws"
+    MASK = "every device must know how many rows the mask selects on the others"
     LEAVES_TORCH = "the values leave PyTorch's operators"
     ASKED = "abreast.whole() asked for it"
     GRADIENT = "a parameter's gradient must be whole"

@@ -16,6 +16,7 @@ from abreast._split.gradients import Gradients
 from abreast._split.layout import PerDevice
 from abreast._split.plans.choice import choose
 from abreast._split.plans.dropout import dropout_plan
+from abreast._split.plans.masks import mask_plan
 from abreast._split.plans.operands import Plan, Signature
 from abreast._split.plans.recipes import Recipe
 from abreast._split.plans.results import kept
@@ -104,7 +105,7 @@ def _computing_plan(signature: Signature, call: Call, row: Sequence[Any]) -> Pla
     except (IndexError, ValueError):  # the arguments are invalid, and the operator had better be the one to say so
         axes = None
     if axes is None:
-        return _composed(signature, WholePlan(signature, Reason.MIXES_ROWS))
+        return mask_plan(signature, call, _composed(signature, WholePlan(signature, Reason.MIXES_ROWS)))
     choice = choose(signature, call, axes)
     if isinstance(choice, Reason):
         return _composed(signature, WholePlan(signature, choice))
