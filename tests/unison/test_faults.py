@@ -44,7 +44,8 @@ HANDLERS = """
         step, y = step + 1, model(torch.randn(6, 4))
         y.sum().backward()
         y.mean().item()
-    for wait in (lambda: time.sleep(1000), input):
+    # The other rank comes to `input` only after the lead has been interrupted there.
+    for wait in (lambda: time.sleep(1000), lambda: (time.sleep(0.7 * Session.current.devices.rank), input())):
         try:
             print("waiting", flush=True)
             wait()

@@ -170,6 +170,8 @@ class Decisions:
         self.wait_until(is_settled)
         self._ledger.put(self._rank, Field.TOLD, self._count)
         if not found:
+            self.pump()
+            self.while_waiting()  # a signal may have taken the lead elsewhere, and must then take this rank too
             return otherwise()
         result, error = pickle.loads(found[0])
         if error is not None:
