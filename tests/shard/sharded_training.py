@@ -359,6 +359,17 @@ def saving_and_resuming():
 
 
 @case
+def torchscript():
+    model, x = mlp().cpu(), torch.randn(BATCH, WIDTH, device="cpu")
+    with torch.device("cpu"):
+        torch.jit.script(model).save("scripted.pt")
+        torch.jit.save(torch.jit.trace(model, x), buffer := io.BytesIO())
+        torch.jit.freeze(torch.jit.script(model.eval())).save("frozen.pt")
+        expect_sharded(*large(model))
+        return [torch.jit.load(file)(x) for file in ("scripted.pt", "frozen.pt", io.BytesIO(buffer.getvalue()))]
+
+
+@case
 def the_lead_alone_reads_the_model():
     model, seen = mlp(), []
 

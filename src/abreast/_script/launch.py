@@ -138,6 +138,8 @@ def _environment(job: Job, local: int) -> dict[str, str]:
     if (interface := interface_of(job.network.address)) is not None:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             environment[name] = os.environ.get(name, interface) if job.network.has_nodes else interface
+    if job.shard and job.ranks > 1:
+        environment["TORCHDYNAMO_DISABLE"] = "1"  # a compiled graph would gather all its weights at once
     if job.shard and not job.cards:
         environment |= {name: os.environ.get(name, value) for name, value in RETURNING_MEMORY.items()}
     if job.ranks > 1:

@@ -21,6 +21,10 @@ from abreast._split.tensor import tensors_within
 from abreast._torch.holders import storage_id
 
 _WHY = Why("torch.save", Reason.LEAVES_TORCH)
+_NOT_SAVED = (
+    "nothing was saved, because under --shard each rank holds a share, and not all came to this line. "
+    "If one has failed, resume from an earlier checkpoint. If not, let every rank call torch.save: only the lead writes."
+)
 
 
 def saving_whole(shards: Shards, stock: Callable[..., None]) -> Callable[..., None]:
@@ -66,8 +70,7 @@ def _gathered(storage: ShareStorage) -> Tensor:
     try:
         return storage.whole(_WHY)
     except CalledOff:
-        message = "nothing was saved, because under --shard the rank that failed held a share of these tensors."
-        os.write(2, f"abreast: {user_line()}: {message} Resume from an earlier checkpoint.\n".encode(errors="replace"))
+        os.write(2, f"abreast: {user_line()}: {_NOT_SAVED}\n".encode(errors="replace"))
         raise
 
 

@@ -13,6 +13,7 @@ from abreast import _torch
 from abreast._devices.ranks import Ranks
 from abreast._patching import patched
 from abreast._shard.checkpoints import loading_shares, saving_whole
+from abreast._shard.scripted import scripts_saved_whole
 from abreast._shard.storage import Shards
 from abreast._shard.tensor import ShardedParameter, ShardedTensor
 from abreast._shard.weights import Weights
@@ -36,6 +37,7 @@ def sharding(session: Session, ranks: Ranks) -> Iterator[None]:
         patched(torch, save=save),
         patched(torch.serialization, save=save),
         patched(Optimizer, load_state_dict=loading_shares(shards, Optimizer.load_state_dict)),
+        scripts_saved_whole(),
         patched(session, before_lead_alone=_gather_for_lead),
         fit_for_foreach(ShardedTensor, ShardedParameter),
         register_optimizer_step_pre_hook(before_step),

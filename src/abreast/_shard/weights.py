@@ -38,6 +38,8 @@ class Weights:
             data = exposed(data, Why(cls.__name__, Reason.LEAVES_TORCH))
         elif cls is nn.Parameter and is_worth_sharding(data) and self._can_shard():
             data = adopted(self._shards, data)
+            if not self._newest:
+                self._shards.ranks.description += ", with sharded weights"
             # Its maker may never run an operator on it, and holds its memory for now.
             self._shards.cut_free(self._newest)
             self._newest = [weakref.ref(data.split_storage)]
