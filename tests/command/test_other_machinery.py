@@ -21,7 +21,7 @@ SCRIPT = """
     if __name__ == "__main__":
         devices, facts = Session.current.devices, {}
         model, x = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.GELU()), torch.randn(6, 4)
-        facts["compiled"] = torch.equal(torch.compile(model, fullgraph=True)(x), model(x))
+        facts["compiled"] = torch.equal(torch.compile(model, fullgraph=True, backend="aot_eager")(x), model(x))
         facts["share"] = abreast.explain().split_share
 
         from torch.nn.attention.flex_attention import flex_attention
@@ -50,7 +50,7 @@ def facts(tmp_path_factory):
     return json.loads(done.stdout)
 
 
-def test_a_compiled_model_is_exact_and_split(facts):
+def test_a_model_with_another_compiler_is_exact_and_split(facts):
     assert (facts["compiled"], facts["share"]) == (True, 1)
 
 

@@ -9,6 +9,7 @@ import torch._dynamo
 import torch.nn.functional as F
 from support import assert_same, run_command, run_script, split, splitting
 from torch import fx, nn
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 import abreast
@@ -196,6 +197,35 @@ def test_draws_are_those_of_one_compiled_device():
         actual = drawn()
         assert is_split(actual[0])
         assert_same(actual, expected)
+
+
+@only_graphs
+def test_a_weight_that_autocast_has_copied_still_starts_the_split(segments):
+    model, x = nn.Sequential(nn.Linear(3, 8), nn.GELU(), nn.Linear(8, 2)).float(), torch.randn(4, 5, 3).float()
+
+    def gradients(run):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = run(x).float().square().mean()
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    expected = gradients(model)
+    with compiling():
+        assert_same(gradients(torch.compile(model)), expected, 1e-2)
+        assert (abreast.explain().split_share, abreast.explain().gathers) == (1, ())
+
+
+@only_graphs
+def test_a_higher_order_operator_runs_whole(segments):
+    def attend(x):
+        heads = layer(x).view(4, 1, 5, 8)
+        return flex_attention(heads, heads, heads) + 1
+
+    layer, x = nn.Linear(3, 8).float(), torch.randn(4, 5, 3).float()
+    with torch.no_grad():
+        heads = layer(x).view(4, 1, 5, 8)
+        with compiling():
+            assert_same(torch.compile(attend)(x), F.scaled_dot_product_attention(heads, heads, heads) + 1, 1e-5)
+            assert abreast.explain().gathers
 
 
 @only_graphs

@@ -1,4 +1,4 @@
-"""What stands in for Inductor. The script's graph is captured and differentiated with whole shapes, as on one device."""
+"""Stands in for Inductor. The script's graph is captured and differentiated with whole shapes, as on one device."""
 
 import functools
 from collections.abc import Hashable, Iterator, Sequence
@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from torch import SymInt, Tensor, fx, nn
+from torch import SymInt, fx, nn
 
 from abreast import _torch
 from abreast._compile.program import Program
@@ -57,4 +57,4 @@ def _description(value: Any) -> Hashable:
     """By value, since ranks must rehearse together, and may not have dropped the same layouts from their caches."""
     if isinstance(value, SplitTensor):
         return value.split_layout.window, value.split_layout.held_as
-    return type(value) is nn.Parameter if isinstance(value, Tensor) else type(value)
+    return isinstance(value, nn.Parameter)

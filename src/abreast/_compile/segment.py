@@ -96,26 +96,19 @@ class _Share:
         args: Any = list(fx.map_arg(node.args, self._find))  # type: ignore[arg-type]
         kwargs: Any = dict(fx.map_arg(node.kwargs, self._find))  # type: ignore[arg-type]
         if fact.recipe is not None:
-            self._follow(fact.recipe, operator_of(node.target).names, args, kwargs)
+            names = operator_of(node.target).names
+            in_schema = [*args, *map(kwargs.get, names[len(args) :])]
+            self._follow(fact.recipe, in_schema)
+            args, kwargs = in_schema[: len(args)], {name: in_schema[names.index(name)] for name in kwargs}
         elif fact.way is Way.VIEW and fact.form is not None:
             args = local_arguments(node.target, args, fact.form.local(self._slot))
         self._local[node] = self.graph.call_function(node.target, tuple(args), kwargs)  # type: ignore[arg-type]
 
-    def _follow(self, recipe: RowRecipe, names: Sequence[str], args: list[Any], kwargs: dict[str, Any]) -> None:
+    def _follow(self, recipe: RowRecipe, arguments: list[Any]) -> None:
         start, length = recipe.spans[self._slot]
-
-        def change(position: int, within: int | None, how: Callable[[Any], Any]) -> None:
-            holder, key = (args, position) if position < len(args) else (kwargs, names[position])
-            value = holder[key]  # type: ignore[call-overload, index]
-            made = how(value) if within is None else [*value[:within], how(value[within]), *value[within + 1 :]]
-            holder[key] = made  # type: ignore[call-overload, index]
-
         for place, axis in recipe.cuts:
-            change(
-                *place,
-                lambda x, axis=axis: self.graph.call_function(aten.slice.Tensor, (x, axis, start, start + length)),
-            )  # type: ignore[misc]
+            rows = self.graph.call_function(aten.slice.Tensor, (place.get(arguments), axis, start, start + length))
+            place.put(arguments, rows)
         for place, axis in recipe.sizes:
-            change(
-                *place, lambda size, axis=axis: length if isinstance(size, int) else list(resized(size, axis, length))
-            )  # type: ignore[misc]
+            size = place.get(arguments)
+            place.put(arguments, length if isinstance(size, int) else list(resized(size, axis, length)))

@@ -130,7 +130,7 @@ def _notes(result: Result) -> Iterable[str]:
             + " The times are from a run without it." * (result.timed is not result.many)
         )
     if one.is_compiled:
-        yield "torch.compile was off in every run, as it is on ranks. One device may be faster with it."
+        yield "torch.compile was off in every run. With it, both one device and the ranks may be faster."
     if result.verdict is Verdict.SAME and (blind := comparison.blind_steps):
         yield f"At {_counted(len(blind), 'step')}, first at step {blind[0]}, the noise is too large to prove anything."
 

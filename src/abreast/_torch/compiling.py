@@ -142,7 +142,7 @@ def differentiate(
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
 
-    with torch._inductor.config.patch(options):
+    with torch._inductor.config.patch(dict(options)):
         table = select_decomp_table()
     seeded = torch.Tag.nondeterministic_seeded
     draws = {op: how for op, how in table.items() if seeded in getattr(op, "tags", ()) and op not in kept}

@@ -75,7 +75,7 @@ def _launch(job: Job, scratch: Path, parent: int) -> NoReturn:
         os.environ["TMPDIR"] = tempfile.tempdir = str(scratch / "tmp")
         os.environ["TRITON_CACHE_DIR"] = str(scratch / "triton")  # a compiler writes there, past the overlay
         os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
-        os.environ["TORCHDYNAMO_DISABLE"] = "1"  # as on ranks; compiled code draws other random numbers
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"  # compiled code draws other random numbers
         confine_writes([scratch, Path("/dev"), Path("/proc")])
         status = launch(job)
     except UsageError as error:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -14,7 +15,8 @@ from abreast._split.plans.rows import Around, RowPlan
 _PHILOX_STEP = 4  # CUDA's generator advances in multiples of this
 
 
-class DropoutPlan(NamedTuple):
+@dataclass
+class DropoutPlan:
     signature: Signature
     draws: Callable[[Call], Any]
     split: RowPlan
