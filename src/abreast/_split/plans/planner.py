@@ -15,7 +15,8 @@ from abreast._rules.random import DROPOUT
 from abreast._split.gradients import Gradients
 from abreast._split.layout import PerDevice
 from abreast._split.plans.choice import choose
-from abreast._split.plans.dropout import dropout_plan
+from abreast._split.plans.dropout import DropoutPlan
+from abreast._split.plans.masks import mask_plan
 from abreast._split.plans.operands import Plan, Signature
 from abreast._split.plans.recipes import Recipe
 from abreast._split.plans.results import kept
@@ -104,14 +105,14 @@ def _computing_plan(signature: Signature, call: Call, row: Sequence[Any]) -> Pla
     except (IndexError, ValueError):  # the arguments are invalid, and the operator had better be the one to say so
         axes = None
     if axes is None:
-        return _composed(signature, WholePlan(signature, Reason.MIXES_ROWS))
+        return mask_plan(signature, call, _composed(signature, WholePlan(signature, Reason.MIXES_ROWS)))
     choice = choose(signature, call, axes)
     if isinstance(choice, Reason):
         return _composed(signature, WholePlan(signature, choice))
 
     split = RowPlan(signature, axes, choice, WholePlan(signature, Reason.WRITES_WHOLE))
     if (draws := DROPOUT.find(operator)) is not None:
-        return dropout_plan(signature, draws, split, _composed(signature, WholePlan(signature, Reason.SAME_DROPOUT)))
+        return DropoutPlan(signature, draws, split, _composed(signature, WholePlan(signature, Reason.SAME_DROPOUT)))
     return _composed(signature, split) if choice.gathered else split
 
 
