@@ -48,7 +48,7 @@ def squeezed(seed=0, *, offloads=False):
         found = _AnyValid(numbered.program, chance, offloads).schedule(not counts["chunks"])
         for at, step in enumerate(found.steps):
             if isinstance(step.task.action, Pass):
-                counts["chunks"] += sum(each.count for each in found.passes[at])
+                counts["chunks"] += sum(each.repeats for each in found.passes[at])
             counts["recomputed"] += not step.task.is_fresh or any(each.task is step.task for each in found.steps[:at])
             counts["offloaded"] += isinstance(step.task.action, Move)
         return found, found.peak

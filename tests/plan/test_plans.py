@@ -106,7 +106,7 @@ def test_remedies_give_the_peaks_of_scripts_that_apply_them(plan, script):
 
 
 def test_remedies_are_ranked_and_priced(plan):
-    assert [each.name for each in plan.remedies[:2]] == ["chunks", "fused attention"]
+    assert [each.name for each in plan.remedies[:3]] == ["--fit", "chunks", "fused attention"]
     assert [each.helps for each in plan.remedies] == sorted((each.helps for each in plan.remedies), reverse=True)
     assert not remedy(plan, "accumulation").helps
     assert not remedy(plan, "bf16").exact
