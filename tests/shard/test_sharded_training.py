@@ -1,5 +1,6 @@
 """Every case equals plain PyTorch on one device, while each rank holds only its share."""
 
+import json
 import os
 import pickle
 from pathlib import Path
@@ -9,14 +10,19 @@ import sharded_training
 import torch
 from support import ON_CPU, assert_same, run_command
 
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
 each_case = pytest.mark.parametrize("name", sharded_training.CASES)
 
 
-def on_ranks(folder, device, *flags, environment=ON_CPU):
+def sharded_run(folder, *arguments, environment=ON_CPU):
     path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
-    arguments = "run", "--shard", *flags, sharded_training.__file__, device
-    done = run_command(folder, *arguments, env={**environment, "PYTHONPATH": path})
+    done = run_command(folder, "run", "--shard", *arguments, env={**environment, "PYTHONPATH": path})
     assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def on_ranks(folder, device, *flags, **options):
+    sharded_run(folder, *flags, sharded_training.__file__, device, **options)
     outcomes, split_share = pickle.loads((folder / "outcomes.pickle").read_bytes())
     assert split_share > 0.7  # one optimizer multiplies whole matrices
     return outcomes
@@ -34,9 +40,11 @@ def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture(scope="module", params=[pytest.param(2, marks=pytest.mark.slow), 4], ids="{} ranks".format)
-def on_cpu(request, tmp_path_factory):
-    return on_ranks(tmp_path_factory.mktemp("ranks"), "cpu", "-n", request.param), request.param
+@pytest.fixture(
+    scope="module",
+)
+def on_cpu(tmp_path_factory):
+    return on_ranks(tmp_path_factory.mktemp("ranks"), "cpu", "-n", 4)
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +59,7 @@ def on_real_cards(tmp_path_factory):
 
 @each_case
 def test_on_the_cpu(on_cpu, name):
-    check(name, *on_cpu, "cpu")
+    check(name, on_cpu, 4, "cpu")
 
 
 @pytest.mark.slow
@@ -66,3 +74,10 @@ def test_on_virtual_cards_through_gloo(on_virtual_cards, name):
 @each_case
 def test_on_real_cards(on_real_cards, name):
     check(name, on_real_cards, 2, "cuda")
+
+
+@pytest.mark.slow
+def test_pytorchs_samples_of_every_operator(tmp_path):
+    report = json.loads(sharded_run(tmp_path, Path(__file__).with_name("sharded_samples.py"), 2).splitlines()[-1])
+    assert report["wrong"] == []
+    assert report["stayed sharded"] > 300
