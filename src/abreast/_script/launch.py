@@ -142,6 +142,6 @@ def _environment(job: Job, local: int) -> dict[str, str]:
         environment["TORCHDYNAMO_DISABLE"] = "1"  # a compiled graph would gather all its weights at once
     if job.shard and not job.cards:
         environment |= {name: os.environ.get(name, value) for name, value in RETURNING_MEMORY.items()}
-    if job.ranks > 1:
-        environment["TORCHDYNAMO_DISABLE"] = "1"  # compiled kernels would read a split tensor's memory directly
+    if job.ranks > 1 and not job.compiles_split:
+        environment["TORCHDYNAMO_DISABLE"] = "1"  # torch's own kernels would read a split tensor's memory directly
     return {**environment, "CUDA_VISIBLE_DEVICES": job.cards[local]} if job.cards else environment
