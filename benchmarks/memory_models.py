@@ -21,7 +21,7 @@ class Task(NamedTuple):
     mixes_rows: bool = False  # so that accumulation gives another answer
 
 
-def unet(size=64, batch=16, width=32):
+def unet(size=64, batch=8, width=32):
     """The example's, with attention written by hand."""
     model = ddpm.UNet(width)
     images, noise = torch.randn(2, batch, 3, size, size)
@@ -78,7 +78,7 @@ def contrastive(model, first, second):
     return F.cross_entropy(logits, torch.arange(len(z), device=z.device).roll(len(first)))
 
 
-def resnet(size=32, batch=64, width=16, depth=5):
+def resnet(size=32, batch=48, width=16, depth=5):
     """CIFAR's ResNet-32, at a depth of 5."""
     widths = [width] + [width * 2**stage for stage in range(3) for _ in range(depth)]
     blocks = list(map(Residual, widths, widths[1:]))
