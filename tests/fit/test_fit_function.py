@@ -163,7 +163,7 @@ def test_where_nothing_is_enough_no_step_is_taken_and_the_least_budget_works():
 
 
 def test_a_result_that_is_read_after_the_step_is_that_of_the_old_weights_and_inputs():
-    model, array = mlp(), np.random.default_rng(0).normal(size=(4096, 32))
+    model, array = nn.Sequential(nn.Linear(2, 32), mlp()), np.random.default_rng(0).normal(size=(4096, 2))
     expected = model(torch.from_numpy(array)).tolist()
     abreast.fit(model, "4MiB")
     output = model(torch.from_numpy(array))

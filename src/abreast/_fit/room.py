@@ -92,7 +92,7 @@ class Room:
         self._foresee([each for each in objects if isinstance(each, Optimizer)])
         if self.card.is_cpu:
             tensors = [each for each in objects if isinstance(each, Tensor)]
-            self._found = {at: nbytes for at, nbytes in _storages(tensors).items() if at not in computed}
+            self._found = {at: nbytes for at, nbytes in _storages(tensors, self.is_traced).items() if at not in computed}
             self._found_bytes = sum(self._found.values())
         held = self._found_bytes + sum(value.nbytes for value, address in own if address in computed)
         self.budget = int(min(self._asked or float("inf"), self._capacity(held)))
@@ -149,14 +149,15 @@ def _card_of(device: torch.device) -> Card:
     return Card(properties.name, properties.total_memory, (properties.major, properties.minor))
 
 
-def _storages(tensors: list[Tensor]) -> dict[int, int]:
+def _storages(tensors: list[Tensor], is_traced: bool) -> dict[int, int]:
     """The CPU's allocator keeps no count, so its tensors are found among Python's objects."""
     found = {}
     with _torch.without_subclass_functions():
         tensors += [each.grad for each in tensors if each.requires_grad and each.is_leaf and each.grad is not None]
         for tensor in tensors:
             storage = None if torch.nn.parameter.is_lazy(tensor) else _torch.plain_storage(tensor)
-            if storage is not None and storage.device.type == "cpu":
+            # What cannot be resized may be a mapped file, and counts only as a part of the process.
+            if storage is not None and storage.device.type == "cpu" and (is_traced or storage.resizable()):
                 found[deferring.address_of(tensor)] = storage.nbytes()
     return found
 

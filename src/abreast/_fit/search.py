@@ -31,6 +31,10 @@ class Chunks(NamedTuple):
     schedule: Schedule
 
 
+def _seconds_of(chunks: list[Chunks]) -> float:
+    return sum(each.repeats * each.schedule.seconds for each in chunks)
+
+
 class Search:
     def __init__(self, program: Program, *, offloads: bool, nesting: int = 0) -> None:
         self._program, self._offloads, self._nesting = program, offloads, nesting
@@ -126,7 +130,7 @@ class Search:
                 if not (chunks := self._chunks(of, room - step.held - of.scratch, takes_any)):
                     return False
                 schedule.passes[at] = chunks
-                schedule.seconds += sum(each.repeats * each.schedule.seconds for each in chunks) - of.seconds
+                schedule.seconds += _seconds_of(chunks) - of.seconds
                 scratch = of.scratch + max(each.schedule.peak for each in chunks)
             peaks.append(step.held + scratch)
         schedule.peak = max(peaks)
@@ -140,6 +144,12 @@ class Search:
             if rows == 1 or self._search(of, rows).plain.peak <= room:
                 break
             rows -= 1
+        options = [self._chunks_of(of, rows, room, takes_any)]
+        if rows == 1 < of.length and not takes_any and options[0] and options[0][0].schedule.is_plain:
+            options.append(self._chunks_of(of, 2, room, takes_any))  # fewer calls may be worth some recomputation
+        return min(filter(None, options), key=_seconds_of, default=[])
+
+    def _chunks_of(self, of: Pass, rows: int, room: int, takes_any: bool) -> list[Chunks]:
         found = []
         for each, count in ((rows, of.length // rows), (of.length % rows, 1)):
             if each:

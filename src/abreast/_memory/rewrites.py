@@ -87,11 +87,20 @@ def _is_lasting(trace: Trace, storage: Storage) -> bool:
     return is_kept or _is_optimizers_temporary(trace, storage)
 
 
+def _is_bucket(trace: Trace, storage: Storage) -> bool:
+    """In which ranks add up their whole gradients."""
+    made_by = trace.operations[storage.born]
+    gradients = [index is not None and trace.storages[index].kind is Kind.GRADIENTS for index in made_by.reads]
+    return made_by.call.name == "cat" and storage.kind is not Kind.GRADIENTS and any(gradients)
+
+
 def with_sharding(trace: Trace, ranks: int) -> Trace:
     """As `--shard` holds it. The largest weight is also there whole, with its gradient and the buffer for its sum."""
     largest = max((each.nbytes for each in trace.storages if each.kind is Kind.WEIGHTS), default=0)
 
     def nbytes_of(storage: Storage) -> int:
+        if _is_bucket(trace, storage):
+            return 0
         is_sharded = _is_lasting(trace, storage) and storage.nbytes >= _LEAST_SHARDED_BYTES
         return -(-storage.nbytes // ranks) if is_sharded else storage.nbytes
 
