@@ -81,7 +81,9 @@ def race(make, rounds):
         assert each.way != "fit" or each.peak <= each.setting, f"{label} took {each.peak} of {each.setting} bytes"
         difference = max(abs(a - b).max() for a, b in zip(each.weights, plain.weights, strict=True))
         fastest = seconds if each is plain else min(each.seconds[2:])
-        yield Point(each.way, label, each.peak / plain.peak, fastest / seconds, each.seconds[0] / plain.seconds[0], difference)
+        yield Point(
+            each.way, label, each.peak / plain.peak, fastest / seconds, each.seconds[0] / plain.seconds[0], difference
+        )
 
 
 def plot(results):

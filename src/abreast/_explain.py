@@ -6,9 +6,11 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from abreast._frames import Line
+from abreast._geometry import blank_like
 from abreast._split.session import Session
 from abreast._split.tally import Reason, Why
 from abreast._split.tensor import SplitTensor, gathered
@@ -157,4 +159,6 @@ def whole(tensor: Tensor) -> Tensor:
 
     For code that reads a tensor's memory itself, such as a C++ extension. Every rank must call it.
     """
+    if hasattr(tensor, "deferred_cell"):  # under --fit
+        return torch.empty_like(blank_like(tensor)).copy_(tensor)
     return gathered(tensor, Why("abreast.whole", Reason.ASKED)) if isinstance(tensor, SplitTensor) else tensor

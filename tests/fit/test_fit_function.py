@@ -92,7 +92,9 @@ def test_a_mean_loss_runs_in_chunks_with_nothing_recomputed(capsys):
 def test_batch_norm_dropout_and_a_contrastive_loss_stay_exact():
     def make():
         model = mlp(64, 8, nn.BatchNorm1d(64), nn.Dropout(0.2))
-        return Task(model.append(nn.Flatten(0)).append(nn.Unflatten(0, (32, -1))), (*torch.randn(2, 512, 64),), contrastive, [])
+        return Task(
+            model.append(nn.Flatten(0)).append(nn.Unflatten(0, (32, -1))), (*torch.randn(2, 512, 64),), contrastive, []
+        )
 
     assert fitted(make, 0.4).recomputed_bytes
 
@@ -111,7 +113,9 @@ ATTENTIONS = {
 @pytest.mark.parametrize("attend", ATTENTIONS.values(), ids=ATTENTIONS)
 def test_attention_over_one_example_never_holds_all_its_scores(attend):
     def make():
-        return Task(nn.Linear(8, 24), (torch.randn(1, 1024, 8),), lambda model, x: attend(*model(x).chunk(3, -1)).sum(), [])
+        return Task(
+            nn.Linear(8, 24), (torch.randn(1, 1024, 8),), lambda model, x: attend(*model(x).chunk(3, -1)).sum(), []
+        )
 
     state, peak, choice = train(make, 4 * MIB)  # the scores have 8 MiB
     assert_same(state, train(make)[0])
@@ -193,7 +197,7 @@ def test_a_deferred_tensor_prints_pickles_and_copies_as_a_plain_one():
     assert isinstance(output, DeferredTensor)
     assert repr(output) == repr(expected)
     assert f"{output.sum():.3f}" == f"{expected.sum():.3f}"
-    for copied in (pickle.loads(pickle.dumps(output.detach())), copy.deepcopy(output.detach())):
+    for copied in (pickle.loads(pickle.dumps(output.detach())), copy.deepcopy(output.detach()), abreast.whole(output)):
         assert type(copied) is torch.Tensor
         assert torch.equal(copied, expected)
 

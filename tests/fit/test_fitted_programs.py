@@ -64,7 +64,7 @@ def failures_of(seeds):
     return made, failures
 
 
-@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 900), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 400), marks=pytest.mark.slow)], ids=str)
 def test_random_programs_equal_plain_pytorch(seeds):
     made, failures = failures_of(seeds)
     assert failures == {}

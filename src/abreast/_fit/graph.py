@@ -111,7 +111,7 @@ class Graph:
         return value
 
     def can_read_later(self, tensor: Tensor) -> bool:
-        return self.room.is_traced or can_snapshot(tensor) or is_lendable(tensor)
+        return self.room.is_traced or not tensor.numel() or can_snapshot(tensor) or is_lendable(tensor)
 
     def root(self, tensor: Tensor) -> Value:
         """What a plain tensor's storage holds now."""

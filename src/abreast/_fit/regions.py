@@ -90,6 +90,8 @@ def _member(work: Work, label: Hashable, repeats: int) -> Member | None:
     assert labelling is not None
     axes = [axis_of(term, label) for term in (*labelling.operands, *labelling.results)]
     views = [*work.views, *work.results]
+    # `cat` passes over a tensor of shape [0].
+    axes = [None if view.window.size == (0,) else axis for axis, view in zip(axes, views, strict=True)]
     if any(axis is not None and axis >= len(view.window.size) for axis, view in zip(axes, views, strict=True)):
         return None
     lengths = [1 if axis is None else view.window.size[axis] for axis, view in zip(axes, views, strict=True)]

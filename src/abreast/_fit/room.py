@@ -92,7 +92,9 @@ class Room:
         self._foresee([each for each in objects if isinstance(each, Optimizer)])
         if self.card.is_cpu:
             tensors = [each for each in objects if isinstance(each, Tensor)]
-            self._found = {at: nbytes for at, nbytes in _storages(tensors, self.is_traced).items() if at not in computed}
+            self._found = {
+                at: nbytes for at, nbytes in _storages(tensors, self.is_traced).items() if at not in computed
+            }
             self._found_bytes = sum(self._found.values())
         held = self._found_bytes + sum(value.nbytes for value, address in own if address in computed)
         self.budget = int(min(self._asked or float("inf"), self._capacity(held)))

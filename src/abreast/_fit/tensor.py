@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
+from abreast._explain import whole
 from abreast._fit.values import Cell
 from abreast._fit.work import View
 from abreast._simulated import seeing_cards
@@ -73,7 +74,7 @@ class DeferredTensor(Tensor):
         with _torch.without_subclass_functions():
             kind = DeferredTensor if cls in (Tensor, DeferredTensor) else blend(cls, DeferredTensor)
             if kind is None:
-                return _as_subclass(plain_copy(self), cls)
+                return _as_subclass(whole(self), cls)
             alias = torch.ops.aten.alias(self)
         if not isinstance(alias, DeferredTensor):
             return _as_subclass(alias, Tensor if cls is DeferredTensor else cls)
@@ -114,11 +115,6 @@ def settled(tensor: Any) -> Any:
         computed(tensor)
         cell.graph.settle(cell)
     return computed(tensor)
-
-
-def plain_copy(tensor: Tensor) -> Tensor:
-    """Through which gradients flow."""
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
 def rebind(tensor: DeferredTensor, other: DeferredTensor) -> None:

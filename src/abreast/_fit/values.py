@@ -98,7 +98,10 @@ class Cell:
 def can_snapshot(tensor: Tensor) -> bool:
     """Memory that torch did not allocate, or has shown to NumPy, can be written behind its back."""
     storage = modes.storage_of(tensor)
-    return bool(storage.resizable() and (storage.device.type != "cpu" or not storage.is_shared()))
+    if not storage.resizable() or (storage.device.type == "cpu" and storage.is_shared()):
+        return False
+    with modes.no_function_modes():
+        return _torch.is_unwritten(tensor) or _torch.watch_writes(tensor)
 
 
 def is_lendable(tensor: Tensor) -> bool:

@@ -38,7 +38,7 @@ class Rates(NamedTuple):
     operators: float
 
 
-CPU_RATES, CARD_RATES = Rates(6e10, 8e9, 2e4), Rates(3e13, 6e11, 5e4)
+CPU_RATES, CARD_RATES = Rates(5e10, 6e9, 3e4), Rates(3e13, 6e11, 5e4)
 
 
 def rates_of(card: Card) -> Rates:
@@ -105,8 +105,8 @@ class Work:
         moved = sum(min(view.layout.nbytes, view.layout.extent) for view in (*self.views, *self.results))
         if self.operator.packet in _NORMS:  # they read once for the mean, once for the variance, and once to apply both
             moved += 2 * self.views[0].layout.nbytes
-        rates = rates_of(self.card)
-        self.seconds = 1 / rates.operators + self.flops / rates.flops + (moved + self.scratch) / rates.bytes
+        rates, width = rates_of(self.card), 2 if self.results[0].itemsize > 4 else 1
+        self.seconds = 1 / rates.operators + self.flops * width / rates.flops + (moved + self.scratch) / rates.bytes
 
     def chunk(
         self, views: Sequence[View], results: Sequence[View], label: Hashable, rows: int, of: int, is_mean: bool
