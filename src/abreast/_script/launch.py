@@ -26,6 +26,8 @@ from abreast._unison.unfinished import clear_up
 _RANKS_WITHOUT_CARDS = 2
 # glibc would keep the holes that gathered weights leave, which can double a rank's size. Huge pages make new ones cheap.
 RETURNING_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 18), "THP_MEM_ALLOC_ENABLE": "1"}
+# It would also give the gradients back at each `zero_grad`, and backward would fault on every page of the new ones.
+_KEEPING_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
 
 
 def place_ranks(
@@ -138,10 +140,9 @@ def _environment(job: Job, local: int) -> dict[str, str]:
     if (interface := interface_of(job.network.address)) is not None:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             environment[name] = os.environ.get(name, interface) if job.network.has_nodes else interface
-    if job.shard and job.ranks > 1:
-        environment["TORCHDYNAMO_DISABLE"] = "1"  # a compiled graph would gather all its weights at once
-    if job.shard and not job.cards:
-        environment |= {name: os.environ.get(name, value) for name, value in RETURNING_MEMORY.items()}
+    if not job.cards:
+        settings = RETURNING_MEMORY if job.shard else _KEEPING_MEMORY
+        environment |= {name: os.environ.get(name, value) for name, value in settings.items()}
     if job.ranks > 1 and not job.compiles_split:
         environment["TORCHDYNAMO_DISABLE"] = "1"  # torch's own kernels would read a split tensor's memory directly
     return {**environment, "CUDA_VISIBLE_DEVICES": job.cards[local]} if job.cards else environment
