@@ -1,4 +1,4 @@
-"""Run under --shard: PyTorch's samples of each operator, with every tensor sharded, against the same call on plain ones."""
+"""Run under --shard: PyTorch's samples of each operator, with every tensor sharded, against plain ones."""
 
 import itertools
 import json

@@ -1,4 +1,4 @@
-"""Large collectives through shared memory. Threads stand in for ranks, with slots so small that all take many rounds."""
+"""Large collectives through shared memory. Threads stand in for ranks, with slots so small that rounds are many."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor

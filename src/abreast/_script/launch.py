@@ -24,7 +24,7 @@ from abreast._script.supervision import Supervisor
 from abreast._unison.unfinished import clear_up
 
 _RANKS_WITHOUT_CARDS = 2
-# glibc would keep the holes that gathered weights leave, which can double a rank's size. Huge pages make new ones cheap.
+# glibc would keep the holes that gathered weights leave, and double a rank's size. Huge pages make new memory cheap.
 RETURNING_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 18), "THP_MEM_ALLOC_ENABLE": "1"}
 # It would also give the gradients back at each `zero_grad`, and backward would fault on every page of the new ones.
 _KEEPING_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
@@ -146,7 +146,7 @@ def _environment(job: Job, local: int) -> dict[str, str]:
     if (interface := interface_of(job.network.address)) is not None:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             environment[name] = os.environ.get(name, interface) if job.network.has_nodes else interface
-    if not job.cards:
+    if not job.cards and (job.shard or job.fit is None):
         settings = RETURNING_MEMORY if job.shard else _KEEPING_MEMORY
         environment |= {name: os.environ.get(name, value) for name, value in settings.items()}
     if job.ranks > 1 and not job.compiles_split:

@@ -23,7 +23,7 @@ from abreast._torch.holders import storage_id
 _WHY = Why("torch.save", Reason.LEAVES_TORCH)
 _NOT_SAVED = (
     "nothing was saved, because under --shard each rank holds a share, and not all came to this line. "
-    "If one has failed, resume from an earlier checkpoint. If not, let every rank call torch.save: only the lead writes."
+    "If one has failed, resume from an earlier checkpoint. If not, let every rank call torch.save: one of them writes."
 )
 
 
