@@ -3,12 +3,13 @@
 python benchmarks/memory.py [--float64] [--rounds K] [--plot FILE.svg] [MODEL ...]
 
 A peak is all that torch's allocator held, as its profiler records it, with weights, optimizer state and scratch.
-A time is the fastest of K steps after the first two. The plain step is timed first and last.
+A time is the fastest of K steps after the first two, with the contenders taking turns.
 """
 
 import argparse
 import contextlib
 import functools
+import multiprocessing
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 from abreast._fit.budget import Fit
 from abreast._fit.fitter import Fitter
+from abreast._torch.modes import finish_importing
 
 _COLOURS = {"plain": "#555", "fit": "#0a7", "checkpointing": "#d50", "accumulation": "#36c"}
 
@@ -60,30 +62,45 @@ class Point(NamedTuple):
     difference: float
 
 
+def _serve(pipe, *arguments):
+    contender = Contender(*arguments)
+    pipe.send((contender.peak, contender.weights, contender.seconds[0]))
+    while pipe.recv():
+        contender.step()
+        pipe.send(contender.seconds[-1])
+
+
+class Entrant:
+    """A contender in a process of its own, since `--fit` counts every tensor in a process against its budget."""
+
+    def __init__(self, make, way, setting=None):
+        self.way, self.setting, self.seconds = way, setting, []
+        self.pipe, theirs = multiprocessing.Pipe()
+        multiprocessing.get_context("fork").Process(
+            target=_serve, args=(theirs, make, way, setting), daemon=True
+        ).start()
+        theirs.close()
+        self.peak, self.weights, self.first_step = self.pipe.recv()
+
+
 def race(make, rounds):
-    """`--fit` counts every tensor in the process against its budget, so contenders live one at a time."""
-
-    def run(way, setting=None):
-        contender = Contender(make, way, setting)
-        for _ in range(rounds):
-            contender.step()
-        del contender.task, contender._optimizer
-        return contender
-
-    plain, by_hand = run("plain"), run("checkpointing")
+    plain, by_hand = Entrant(make, "plain"), Entrant(make, "checkpointing")
     budgets = {"half": plain.peak // 2, "a quarter": plain.peak // 4, "checkpointing's peak": by_hand.peak}
     named = {"plain": plain, "checkpointing": by_hand}
-    named |= {f"fit, at {name}": run("fit", budget) for name, budget in budgets.items()}
-    named |= {f"accumulation over {pieces}": run("accumulation", pieces) for pieces in (2, 4)}
-    seconds = min(plain.seconds[2:] + run("plain").seconds[2:])
+    named |= {f"fit, at {name}": Entrant(make, "fit", budget) for name, budget in budgets.items()}
+    named |= {f"accumulation over {pieces}": Entrant(make, "accumulation", pieces) for pieces in (2, 4)}
+    for _ in range(rounds):
+        for each in named.values():
+            each.pipe.send(True)
+            each.seconds.append(each.pipe.recv())
+    seconds = min(plain.seconds)
     print(f"\nThe plain step takes {plain.peak / 2**20:.0f} MiB and {seconds:.2f} s.\n")
     for label, each in named.items():
+        each.pipe.send(False)
         assert each.way != "fit" or each.peak <= each.setting, f"{label} took {each.peak} of {each.setting} bytes"
         difference = max(abs(a - b).max() for a, b in zip(each.weights, plain.weights, strict=True))
-        fastest = seconds if each is plain else min(each.seconds[2:])
-        yield Point(
-            each.way, label, each.peak / plain.peak, fastest / seconds, each.seconds[0] / plain.seconds[0], difference
-        )
+        times = min(each.seconds) / seconds, each.first_step / plain.first_step
+        yield Point(each.way, label, each.peak / plain.peak, *times, difference)
 
 
 def plot(results):
@@ -112,11 +129,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(MODELS)} (default: all)")
     parser.add_argument("--float64", action="store_true")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--plot", type=Path, default=Path("memory.svg"))
     options = parser.parse_args()
     if unknown := set(options.models) - MODELS.keys():
         parser.error(f"there is no model {min(unknown)}")
+    finish_importing()
     torch.set_default_dtype(torch.float64 if options.float64 else torch.float32)
     results = {}
     for name in options.models or MODELS:

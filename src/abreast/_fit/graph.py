@@ -146,13 +146,16 @@ class Graph:
 
     def _compute(self, required: Sequence[Value], spare: int) -> None:
         live = self.live_values()
-        numbered = _Numbered(required, live, stops_at_memory=True)
-        self._drop_all_but(numbered.values)
-        schedule, fixed = plainly(numbered.program), self.held_bytes() - numbered.resident_bytes
-        spare = max(spare, int(self.room.aim * _SPARE))
-        plain_peak = schedule.peak
-        if fixed + max(schedule.peak, schedule.held_at_end + spare) > self.room.aim:
-            numbered = _Numbered(required, live, stops_at_memory=False)
+        # While nothing has been dropped, the calls that have yet to run are all that matter.
+        for stops_at_memory in (True, False)[not self.tally.is_plain :]:
+            numbered = _Numbered(required, live, stops_at_memory=stops_at_memory)
+            self._drop_all_but(numbered.values)
+            fixed, spare = self.held_bytes() - numbered.resident_bytes, max(spare, int(self.room.aim * _SPARE))
+            if stops_at_memory:
+                plain_peak = (schedule := plainly(numbered.program)).peak
+                if fixed + max(schedule.peak, schedule.held_at_end + spare) <= self.room.aim:
+                    break
+        else:
             schedule, plain_peak = self._schedule(numbered, fixed, spare)
         self.tally.add(schedule, fixed, plain_peak)
         self.room.expect(fixed + plain_peak)
