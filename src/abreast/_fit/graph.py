@@ -110,6 +110,14 @@ class Graph:
         self._holding.add(value)
         return value
 
+    def taking_over(self, value: Value, equal: Value) -> Value:
+        """Give a value the memory of another, as if its own call had run."""
+        if value.node is not None and equal.memory is not None:
+            value.memory, value.node.runs, equal.memory = equal.memory, 1, None
+            self._holding.remove(equal)
+            self._holding.add(value)
+        return value
+
     def can_read_later(self, tensor: Tensor) -> bool:
         return self.room.is_traced or not tensor.numel() or can_snapshot(tensor) or is_lendable(tensor)
 

@@ -19,6 +19,7 @@ from abreast._fit.work import View, Work, describe
 from abreast._geometry import Window
 from abreast._memory.calls import leaves
 from abreast._memory.shapes import Made, mapped
+from abreast._rules.batch_norm import affine
 from abreast._rules.losses import MEAN, SUM, reduced_likelihood
 from abreast._rules.notation import named
 from abreast._rules.operators import Call, Operator, aten, operator_of
@@ -173,7 +174,27 @@ def _record(graph: Steps, operator: Operator, args: Sequence[Any], kwargs: Mappi
     if draws or work.updates_statistics:
         node.has_effects = True
         graph.read(values, is_for_effects=True)
+    if work.updates_statistics and operator.packet is not aten.batch_norm_update_stats:
+        _recompute_by_rows(graph, Call(operator, args, kwargs), *result)
     return result
+
+
+def _recompute_by_rows(graph: Steps, call: Call, output: DeferredTensor, *statistics: DeferredTensor) -> None:
+    """Once BatchNorm's statistics are known, its output is a cheaper function of each row alone."""
+    mean, invstd, *_ = map(settled, statistics)
+    if mean.dtype in HALF_PRECISION or call.weight is None or call.bias is None:
+        return
+    again = _record(
+        graph, operator_of(affine), [call.input, None, mean, invstd * computed(call.weight), call.bias, None], {}
+    )
+    first, cell = output.deferred_cell.value, _open_cell(again)
+    if (
+        first is not None
+        and cell is not None
+        and cell.value is not None
+        and again.deferred_view == output.deferred_view
+    ):
+        output.deferred_cell.value = graph.taking_over(cell.value, first)
 
 
 def _itemsize(tensor: DeferredTensor) -> int:
