@@ -1,6 +1,6 @@
 """abreast beside DDP on all visible cards, if there are several. Then its overhead on one, beside the plain step.
 
-The contenders stay alive together, so a card needs the memory for two: about 60 GiB for the default workloads.
+The contenders stay alive together, so a card needs the memory for two: about 40 GiB for the default workloads.
 """
 
 import torch
