@@ -56,6 +56,8 @@ class Meter(TorchDispatchMode):
         with torch._C.DisableTorchFunction():  # or virtual GPUs would take C++'s `device=cpu` for the script's
             result = op(*args, **(kwargs or {}))
         like, count = _ATTENTION.get(op.overloadpacket, (op.overloadpacket, len(args)))
+        if op.overloadpacket in _ATTENTION:  # torch 2.11's formula needs a key and a value for every head
+            args = [torch.Size([*args[0].shape[:2], *each.shape[2:]]) for each in args[:count]]
         if like in flop_registry:
             flops = flop_registry[like](*args[:count], out_val=result)
             self.total += flops
