@@ -23,6 +23,7 @@ def kind_name(kind: str) -> str:
 
 def verdict(plan: Plan) -> str:
     where = f"the {plan.gpu}" if plan.gpus == 1 else f"each of {plan.gpus} ranks on the {plan.gpu}"
+    where += " with --fit" * (plan.fit is not None and plan.fit.has_remedies and plan.fit.fits)
     return f"{'Fits' if plan.fits else 'Does not fit'} on {where}"
 
 

@@ -18,14 +18,16 @@ from abreast._devices.ranks import ledger_path
 from abreast._errors import UsageError
 from abreast._script.cluster import Place, interface_of
 from abreast._script.health import stall_seconds
-from abreast._script.job import PASSED_ON, Job
+from abreast._script.job import PASSED_ON, Job, out_of_memory_path
 from abreast._script.relay import Relay
 from abreast._script.supervision import Supervisor
 from abreast._unison.unfinished import clear_up
 
 _RANKS_WITHOUT_CARDS = 2
-# glibc would keep the holes that gathered weights leave, which can double a rank's size. Huge pages make new ones cheap.
+# glibc would keep the holes that gathered weights leave, and double a rank's size. Huge pages make new memory cheap.
 RETURNING_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 18), "THP_MEM_ALLOC_ENABLE": "1"}
+# It would also give the gradients back at each `zero_grad`, and backward would fault on every page of the new ones.
+_KEEPING_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
 
 
 def place_ranks(
@@ -65,9 +67,15 @@ def launch(job: Job) -> int:
                 with _started(job, folder) as processes:
                     supervisor = Supervisor(processes, ledger, folder, relay, limit)
                     with _passing_signals_on(processes, supervisor):
-                        return supervisor.wait()
+                        status = supervisor.wait()
             finally:
                 clear_up(folder)
+        is_out_of_memory = out_of_memory_path(folder).exists()
+    if status and is_out_of_memory and job.harness is None:
+        from abreast._script.foresight import explain_out_of_memory
+
+        explain_out_of_memory(job)
+    return status
 
 
 @contextlib.contextmanager
@@ -138,10 +146,9 @@ def _environment(job: Job, local: int) -> dict[str, str]:
     if (interface := interface_of(job.network.address)) is not None:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             environment[name] = os.environ.get(name, interface) if job.network.has_nodes else interface
-    if job.shard and job.ranks > 1:
-        environment["TORCHDYNAMO_DISABLE"] = "1"  # a compiled graph would gather all its weights at once
-    if job.shard and not job.cards:
-        environment |= {name: os.environ.get(name, value) for name, value in RETURNING_MEMORY.items()}
+    if not job.cards and (job.shard or job.fit is None):
+        settings = RETURNING_MEMORY if job.shard else _KEEPING_MEMORY
+        environment |= {name: os.environ.get(name, value) for name, value in settings.items()}
     if job.ranks > 1 and not job.compiles_split:
         environment["TORCHDYNAMO_DISABLE"] = "1"  # torch's own kernels would read a split tensor's memory directly
     return {**environment, "CUDA_VISIBLE_DEVICES": job.cards[local]} if job.cards else environment
