@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 # What leans hardest on torch's private side, and so shows most of what another release breaks.
 QUICK := tests/split tests/operators tests/training tests/virtual tests/command/test_run.py tests/plan/test_tracing.py
 # Those that need no card. For one alone: make benchmark BENCHMARKS=startup
-BENCHMARKS ?= speed startup comparison one_process simulate
+BENCHMARKS ?= speed startup traffic shard comparison one_process simulate
 
 .PHONY: demo test test-quick test-slow lint benchmark
 

@@ -6,11 +6,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from abreast._cli.output import refuse_bad_destination, show, write
 from abreast._cli.program import add_program_arguments, program_of
 from abreast._errors import UsageError
 from abreast._frames import printable
 from abreast._memory.request import request_for
-from abreast._script.job import Program
 
 
 def add_to(commands: Any) -> None:
@@ -38,7 +38,7 @@ def plan(options: argparse.Namespace) -> int:
     request = request_for(program, options.gpu, options.n, fit=options.fit)
     for flag, path in (("--json", options.json), ("--html", options.html)):
         if path is not None:
-            _refuse_bad_destination(flag, path, program)
+            refuse_bad_destination(flag, path, program)
     if options.json and options.html and options.json.resolve() == options.html.resolve():
         raise UsageError("--json and --html name the same file: give each its own.")
     if sys.stderr.isatty():
@@ -47,28 +47,11 @@ def plan(options: argparse.Namespace) -> int:
         report = request.answer()
     except UsageError as error:
         if options.json is not None:  # or an earlier plan would pass for this one
-            _write(options.json, json.dumps({"format": 1, "error": str(error)}) + "\n")
+            write(options.json, json.dumps({"format": 1, "error": str(error)}) + "\n")
         raise UsageError("\n".join(map(printable, f"there is no plan: {error}".splitlines()))) from None
-    encoding = sys.stdout.encoding or "utf-8"
-    print(str(report).encode(encoding, "backslashreplace").decode(encoding))
+    show(str(report))
     if options.json is not None:
-        _write(options.json, report.to_json())
+        write(options.json, report.to_json())
     if options.html is not None:
-        _write(options.html, report.to_html())
+        write(options.html, report.to_html())
     return 0 if report.fits else 1
-
-
-def _refuse_bad_destination(flag: str, path: Path, program: Program) -> None:
-    shown = printable(str(path))
-    if path.is_dir() or not path.absolute().parent.is_dir():
-        raise UsageError(f"{flag} '{shown}' must name a file in a folder that exists.")
-    if path.suffix == ".py" or (path.exists() and not program.is_module and path.samefile(program.target)):
-        example = f"{flag} plan.{flag[2:]} train.py"
-        raise UsageError(f"{flag} '{shown}' would overwrite a script: name the report first, as in `{example}`.")
-
-
-def _write(path: Path, text: str) -> None:
-    try:
-        path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise UsageError(f"cannot write '{printable(str(path))}': {error.strerror}.") from None
