@@ -5,9 +5,9 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 # What leans hardest on torch's private side, and so shows most of what another release breaks.
-QUICK := tests/split tests/operators tests/training tests/virtual tests/command/test_run.py tests/plan/test_tracing.py
+QUICK := tests/split tests/operators tests/training tests/virtual tests/compile tests/command/test_run.py tests/plan/test_tracing.py
 # Those that need no card. For one alone: make benchmark BENCHMARKS=startup
-BENCHMARKS ?= speed startup traffic shard comparison one_process simulate
+BENCHMARKS ?= speed startup traffic memory shard comparison one_process simulate
 
 .PHONY: demo test test-quick test-slow lint benchmark
 
