@@ -26,6 +26,7 @@ def compare(folder, ranks, *arguments):
     assert "in 1 gather:" in gathers[0]
 
 
+@pytest.mark.slow
 def test_the_example_trains_to_one_devices_weights_and_gathers_no_activation(tmp_path):
     assert "import abreast" not in EXAMPLE.read_text()
     compare(tmp_path, 2, "--steps", "4", "--batch", "9")

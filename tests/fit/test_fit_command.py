@@ -89,7 +89,8 @@ def test_a_bad_size_is_refused(tmp_path):
     assert "20GiB" in done.stderr
 
 
-@pytest.mark.parametrize("size", [512, pytest.param(1024, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [512, 1024])
 def test_the_plan_fits_the_ddpm_on_an_a10g(tmp_path, size):
     arguments = "--fit", "--gpu", "a10g", "--json", "plan.json", ROOT / "examples/ddpm.py", "--size", size
     done = run_command(tmp_path, "plan", *arguments)

@@ -38,7 +38,7 @@ def with_tests_on_path(environment):
     return {**environment, "PYTHONPATH": os.pathsep.join(filter(None, [TESTS, environment.get("PYTHONPATH")]))}
 
 
-@pytest.fixture(scope="module", params=[2, 3, 4], ids="{} ranks".format)
+@pytest.fixture(scope="module", params=[2, 3, pytest.param(4, marks=pytest.mark.slow)], ids="{} ranks".format)
 def on_ranks(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     done = run_command(folder, "run", "-n", request.param, scenarios.__file__, "cpu", env=with_tests_on_path(ON_CPU))
