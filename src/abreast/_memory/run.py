@@ -30,11 +30,13 @@ from abreast._patching import patched
 from abreast._script.execution import execute
 from abreast._script.job import Program
 from abreast._script.one_process_view import hidden_launcher
+from abreast._shard.blocks import stepping_in_blocks
 from abreast._split.session import Session
 from abreast._torch import hollow
 from abreast._virtual.machine import CannotSimulate
 
 _FRAMES_SHOWN = 4
+_BLOCKS_TRACED = 2  # one block's temporaries last until the next has made its own
 _CHECKPOINT_SWITCHES = ("gradient_checkpointing_enable", "enable_gradient_checkpointing", "set_grad_checkpointing")
 
 
@@ -149,6 +151,7 @@ def trace_run(machine: HollowMachine, variant: Variant, finish: Callable[[Any], 
             transparent_data_parallel(),
             loading.installed(),
             *([Session(LoneRank(variant.ranks)).active()] if variant.ranks > 1 else []),
+            *([stepping_in_blocks(_BLOCKS_TRACED)] if variant.ranks > 1 and recorder.card.is_cpu else []),
         ):
             stack.enter_context(context)
         if variant.surroundings is not None:

@@ -20,14 +20,15 @@ BLOCK_BYTES = 1 << 19  # for each thread
 
 
 @contextmanager
-def stepping_in_blocks() -> Iterator[None]:
+def stepping_in_blocks(most_blocks: int | None = None) -> Iterator[None]:
+    """`most_blocks` of each weight are stepped. A trace has no data, and needs only the first few to find the peak."""
     with ExitStack() as stack:
         for module, name in elementwise_loops():
-            stack.enter_context(patched(module, **{name: _in_blocks(getattr(module, name))}))
+            stack.enter_context(patched(module, **{name: _in_blocks(getattr(module, name), most_blocks)}))
         yield
 
 
-def _in_blocks(loop: Callable[..., None]) -> Callable[..., None]:
+def _in_blocks(loop: Callable[..., None], most_blocks: int | None) -> Callable[..., None]:
     @functools.wraps(loop)
     def step(*args: Any, **options: Any) -> None:
         if torch.compiler.is_compiling() or torch.is_grad_enabled():
@@ -42,7 +43,8 @@ def _in_blocks(loop: Callable[..., None]) -> Callable[..., None]:
             return loop(*args, **options)
         rest = [at for at in range(len(args[0])) if at not in blocks]
         given = {
-            id(each): [each[at] for at in rest] + [block for found in blocks.values() for block in found[position]]
+            id(each): [each[at] for at in rest]
+            + [block for found in blocks.values() for block in found[position][:most_blocks]]
             for position, each in enumerate(lists)
         }
         loop(*(given.get(id(each), each) for each in args), **options)
