@@ -1,5 +1,6 @@
 """`abreast.fit`, with real budgets. Peaks are measured by torch's profiler."""
 
+import contextlib
 import copy
 import gc
 import pickle
@@ -18,6 +19,7 @@ from torch import nn
 import abreast
 from abreast._fit.function import _Fitted
 from abreast._fit.tensor import DeferredTensor
+from abreast._fit.work import Work
 from abreast._memory.cards import bytes_in
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -216,3 +218,48 @@ def test_the_patches_go_with_the_model():
 def test_a_bad_budget_is_refused(memory):
     with pytest.raises(RuntimeError, match="not an amount of memory"):
         abreast.fit(mlp(), memory)
+
+
+def test_one_hot_refuses_a_class_that_is_out_of_range():
+    model = abreast.fit(nn.Linear(3, 2), "1MiB")
+    classes = model(torch.randn(4, 3)).argmax(1)
+    assert isinstance(classes, DeferredTensor)
+    assert F.one_hot(classes, 2).sum(1).tolist() == [1] * 4
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        F.one_hot(classes + 2, 2).tolist()
+
+
+def _precisions():
+    return torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.conv.fp32_precision
+
+
+@contextlib.contextmanager
+def _products_in(precision):
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, precision
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
+@pytest.mark.parametrize("scope", [torch.backends.flags, _products_in], ids=["all", "products"])
+def test_an_operator_runs_with_the_precision_that_it_was_called_under(monkeypatch, scope):
+    ran, run = [], Work.run
+
+    def noting(work, *args):
+        if work.flops:
+            ran.append(_precisions())
+        return run(work, *args)
+
+    monkeypatch.setattr(Work, "run", noting)
+    model, usual = abreast.fit(nn.Linear(3, 3), "1MiB"), _precisions()
+    for _ in range(2):  # the first must not cut a setting off from its parent
+        ran.clear()
+        with scope("tf32"):
+            special, hidden = _precisions(), model(torch.randn(4, 3))
+        output = model(hidden)
+        assert not ran
+        output.tolist()
+        assert special != usual == _precisions()
+        assert ran == [special, usual]

@@ -355,3 +355,17 @@ def test_sums_scaled_without_bound_are_infinite_and_not_nan():
     with splitting():
         x = split(torch.tensor([3.0, -1.0]))
         assert [(x.sum() * torch.inf).item(), (x.sum() / 0).item()] == [torch.inf, torch.inf]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("bad", [3, -100])
+def test_one_hot_refuses_a_class_that_is_out_of_range(mode, bad):
+    classes = torch.tensor([[0, 1], [2, 0], [1, 1], [0, 2]])
+    with splitting() as session, mode():
+        result = F.one_hot(split(classes), 3)
+        assert is_split(result)
+        assert session.devices.events == []
+        assert_same(result, F.one_hot(classes, 3))
+        classes[3, 1] = bad
+        with pytest.raises(RuntimeError, match=f"index {bad} is out of bounds"):
+            F.one_hot(split(classes), 3)

@@ -139,6 +139,7 @@ class Fitter:
             patched(nn.Module, __call__=call),
             patched(Tensor, data=data_property(Tensor.data)),
             register_optimizer_step_post_hook(self._after_step),
+            _torch.checking_one_hot(),
             self._eager,
         ):
             if is_whole_script:  # a compiled function would hide the calls of the modules in it

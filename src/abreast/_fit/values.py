@@ -14,6 +14,7 @@ from abreast._errors import UsageError
 from abreast._fit.work import Work
 from abreast._frames import user_line
 from abreast._torch import deferring, modes
+from abreast._torch.settings import current_settings, under
 from abreast._virtual.machine import Machine
 
 _serials = itertools.count()
@@ -36,6 +37,7 @@ class Node:
         self.work, self.row, self.reads, self.sizes = work, row, reads, sizes
         self.makes: list[weakref.ref[Value]] = []
         self.serial, self.line = next(_serials), user_line()
+        self.settings = current_settings()  # `forward` may turn TF32 off for one product
         self.runs = 0.0  # a chunk counts for its share
         self.is_gradient = False
         self.has_effects = False  # its first run draws numbers or updates statistics, and so cannot wait
@@ -58,7 +60,7 @@ class Node:
                     "memory, of which --fit keeps no copy: clone the weights after loading them."
                 )
         try:
-            with self._drawing_again():
+            with under(self.settings), self._drawing_again():
                 results = work.run(self.row, memories)
         except Exception as error:
             error.add_note(f"abreast: this is {work.operator.name} of {self.line}, which --fit ran later.")

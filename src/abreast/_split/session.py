@@ -65,5 +65,6 @@ def cutting(entries: Mapping[Any, Callable[..., Any]], *, spans_cards: bool) -> 
         _torch.intercepting({**entries, **(mean_handlers() if spans_cards else {})}),
         keeping_copies() if spans_cards else nullcontext(),
         whole_for_native_code(),
+        _torch.checking_one_hot(),
     ):
         yield

@@ -158,7 +158,27 @@ def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
         return None
     if op.has_kernel_for_dispatch_key(keys.CPU) or op.has_kernel_for_dispatch_key(keys.CUDA):
         return None
-    return lambda *args, **kwargs: op._op_dk(keys.CompositeImplicitAutograd, *args, **kwargs)
+    spelled = functools.partial(op._op_dk, keys.CompositeImplicitAutograd)
+    return functools.partial(_checked_one_hot, spelled) if name == "aten::one_hot" else spelled
+
+
+def _checked_one_hot(one_hot: Callable[..., Tensor], classes: Tensor, num_classes: int = -1) -> Tensor:
+    """Given a tensor subclass, torch makes a row of zeros for a class that is out of range, and raises nothing."""
+    with without_subclass_functions():
+        result = one_hot(classes, num_classes)
+        if has_own_dispatch(classes) and not is_faking():
+            result.scatter_(-1, classes.unsqueeze(-1), 1)  # checks its indices, and makes no card wait for that
+    return result
+
+
+@contextmanager
+def checking_one_hot() -> Iterator[None]:
+    """Outside inference mode, autograd would spell it out before any of our tensors saw it."""
+    op = torch.ops.aten.one_hot.default
+    checked = composite_kernel(op)
+    assert checked is not None
+    with intercepting_also(op, checked, key="AutogradCPU"), intercepting_also(op, checked, key="AutogradCUDA"):
+        yield
 
 
 # Autograd
@@ -215,12 +235,12 @@ def intercept_on_this_thread() -> None:
 
 
 @contextmanager
-def intercepting_also(op: OpOverload, handler: Callable[..., Any]) -> Iterator[None]:
+def intercepting_also(op: OpOverload, handler: Callable[..., Any], *, key: str = _KEY_NAME) -> Iterator[None]:
     """Within `intercepting`: the same for an operator of any namespace."""
     library = torch.library.Library(op.namespace, "IMPL")
     try:
         with warnings.catch_warnings(action="ignore"):  # an inner handler hides an outer one for a while
-            library.impl(op, handler, _KEY_NAME, allow_override=True)
+            library.impl(op, handler, key, allow_override=True)
         yield
     finally:
         library._destroy()
