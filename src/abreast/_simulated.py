@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar
 
 from abreast._patching import patched
@@ -11,13 +11,13 @@ from abreast._patching import patched
 class Simulated:
     current: ClassVar["Simulated | None"] = None
 
-    def __init__(self, in_callback: Callable[[], AbstractContextManager[None]]) -> None:
+    def __init__(self, in_callback: Callable[[Callable[[], Any]], Any]) -> None:
         self.in_callback = in_callback
         self.until_the_end = ExitStack()  # for what has no meaning once these cards are gone
 
 
 @contextmanager
-def announced(in_callback: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+def announced(in_callback: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
     simulated = Simulated(in_callback)
     with patched(Simulated, current=simulated), simulated.until_the_end:
         yield
@@ -30,7 +30,6 @@ def seeing_cards(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(kernel)
     def run(*args: Any, **kwargs: Any) -> Any:
-        with simulated.in_callback():
-            return kernel(*args, **kwargs)
+        return simulated.in_callback(functools.partial(kernel, *args, **kwargs))
 
     return run

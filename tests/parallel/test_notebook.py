@@ -29,7 +29,11 @@ print("started", flush=True)
 while True:
     optimizer.zero_grad()
     torch.dropout(model(batch()), 0.1, True).square().mean().backward()
-    optimizer.step()
+    try:
+        optimizer.step()
+    except KeyboardInterrupt:
+        torch.set_grad_enabled(True)  # torch's optimizers can leave them off, on one device too
+        raise
 """
 
 

@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor, fx
@@ -57,8 +56,7 @@ class Segment:
                 self._kernels = [kernels_for(*each, self._options) for each in zip(self._graphs, rows, strict=True)]
             for device, kernels, row in zip(devices.held, self._kernels, rows, strict=False):
                 try:
-                    with around(device) if around else nullcontext():
-                        results.append(kernels(row))
+                    results.append(around(device, kernels, row) if around else kernels(row))
                 except Exception as error:
                     devices.kernel_failed("a compiled kernel", error)
                     raise

@@ -18,7 +18,7 @@ _FLOOR = 1e-3  # the scale of values that cancel to nearly nothing
 @contextmanager
 def off_the_cards() -> Iterator[None]:
     """For the check's own arithmetic, to which every tensor is a CPU tensor."""
-    with modes.no_function_modes(), modes.no_dispatch_modes(), modes.beneath_autocast(), torch.no_grad():
+    with modes.no_function_modes(), modes.no_dispatch_modes(), modes.no_autocast(), torch.no_grad():
         yield
 
 

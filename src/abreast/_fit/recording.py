@@ -335,7 +335,7 @@ def _view(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     views = _cached(operator, args, kwargs, cell.nbytes, make)
     # A view shares its base's version counter, which only tensors made outside inference mode have.
     if base.is_inference() is not torch.is_inference_mode_enabled():
-        with torch.inference_mode(base.is_inference()):
+        with _torch.inference_mode(base.is_inference()):
             return mapped(views, View, lambda view: wrap(cell, view, base))
     return mapped(views, View, lambda view: wrap(cell, view, base))
 

@@ -85,7 +85,7 @@ is_unwritten: Callable[[Tensor], bool] = _C._is_cow_tensor  # since `watch_write
 
 def watch_writes(tensor: Tensor) -> bool:
     """Returns False for memory that torch's allocator did not hand out, which others may write to unnoticed."""
-    with _C.DisableTorchFunction(), _C._DisableTorchDispatch(), torch.no_grad():
+    with _C.DisableTorchFunction(), _C._DisableTorchDispatch(), beneath_autograd():
         try:
             torch._lazy_clone(tensor)
         except RuntimeError:
@@ -114,6 +114,19 @@ def is_registered(module: torch.nn.Module, name: str) -> bool:
 def card_index(device: Any) -> int:
     """The card that an item of `device_ids` names."""
     return int(torch._utils._get_device_index(device, optional=True))
+
+
+def on_card(card: int, call: Callable[..., Any], /, *args: Any) -> Any:
+    """`call(*args)` under `torch.cuda.device(card)`. An interrupt cannot leave that card the current one."""
+    before = torch.cuda.current_device()
+    try:
+        torch.cuda._exchange_device(card)
+        result = call(*args)
+        torch.cuda._maybe_exchange_device(before)
+    except BaseException:  # a `finally` could itself be interrupted, where the cards are virtual
+        torch.cuda._maybe_exchange_device(before)
+        raise
+    return result
 
 
 # Operators
@@ -184,6 +197,7 @@ def checking_one_hot() -> Iterator[None]:
 # Autograd
 
 beneath_autograd: Callable[[], Any] = _C._AutoDispatchBelowADInplaceOrView
+inference_mode: Callable[[bool], Any] = _C._InferenceMode  # unlike the public one, no interrupt can leave it on
 AccumulateGrad: Any = _C._functions.AccumulateGrad
 running_node: Callable[[], Any] = _C._current_autograd_node
 backward_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside backward

@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -37,20 +37,6 @@ class OperatorMode(TorchDispatchMode):
 
 
 @contextmanager
-def function_mode(mode: TorchFunctionMode) -> Iterator[None]:
-    """Torch turns a mode off while its handler runs. This turns it on for what the handler calls back."""
-    stack = _get_current_function_mode_stack()
-    if mode in stack:
-        yield
-        return
-    _C._push_on_torch_function_stack(mode)
-    try:
-        yield
-    finally:
-        _C._pop_torch_function_stack()
-
-
-@contextmanager
 def operator_mode(mode: OperatorMode) -> Iterator[None]:
     """Unlike `with mode`, this touches nothing that threads share."""
     _C._push_on_torch_dispatch_stack(mode)
@@ -58,6 +44,44 @@ def operator_mode(mode: OperatorMode) -> Iterator[None]:
         yield
     finally:
         _C._pop_torch_dispatch_stack(None)
+
+
+# What is switched for every operator takes the code to run, and is no context manager. Python raises an interrupt as
+# a function starts and after a call returns, so one could skip an `__exit__`, but not these `finally` blocks.
+
+
+def in_function_mode(mode: TorchFunctionMode, call: Callable[[], Any]) -> Any:
+    """Torch turns a mode off while its handler runs. This turns it on for what the handler calls back."""
+    if mode in _get_current_function_mode_stack():
+        return call()
+    try:
+        _C._push_on_torch_function_stack(mode)
+        return call()
+    finally:
+        _C._pop_torch_function_stack()
+
+
+def in_operator_mode(mode: OperatorMode, call: Callable[[], Any]) -> Any:
+    try:
+        _C._push_on_torch_dispatch_stack(mode)
+        return call()
+    finally:
+        _C._pop_torch_dispatch_stack(None)
+
+
+class _TopMode:
+    def __torch_function__(self, *call: Any) -> Any:
+        mode = _C._get_function_stack_at(_C._len_torch_function_stack() - 1)
+        try:
+            _C._pop_torch_function_stack()
+            return mode.__torch_function__(*call)
+        finally:
+            _C._push_on_torch_function_stack(mode)
+
+
+def keeping_function_modes() -> Any:
+    """Torch's Python functions turn a mode off with a context manager, so an interrupt could leave it off for good."""
+    return patched(torch.overrides, _pop_mode_temporarily=functools.partial(nullcontext, _TopMode()))
 
 
 def default_device() -> torch.device | None:
@@ -69,24 +93,22 @@ def default_device() -> torch.device | None:
     return None
 
 
-def around_backward(context: Callable[[], Any]) -> Any:
-    """Run the autograd engine, and so hooks and recomputation, inside `context()`."""
+def around_backward(around: Callable[[Callable[[], Any]], Any]) -> Any:
+    """Run the autograd engine, and so hooks and recomputation, by `around(call)`."""
     stock = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with context():
-            return stock(*args, **kwargs)
+        return around(functools.partial(stock, *args, **kwargs))
 
     return patched(torch.autograd, _engine_run_backward=run)
 
 
-def around_function_backward(context: Callable[[Sequence[Any]], Any]) -> Any:
-    """Run the `backward` of each `torch.autograd.Function` inside `context(gradients)`."""
+def around_function_backward(around: Callable[[Sequence[Any], Callable[[], Any]], Any]) -> Any:
+    """Run the `backward` of each `torch.autograd.Function` by `around(gradients, call)`."""
     stock = torch.autograd.function.BackwardCFunction.apply
 
     def apply(node: Any, *gradients: Any) -> Any:
-        with context(gradients):
-            return stock(node, *gradients)
+        return around(gradients, functools.partial(stock, node, *gradients))
 
     return patched(torch.autograd.function.BackwardCFunction, apply=apply)
 
@@ -107,7 +129,7 @@ def storage_of(tensor: Tensor) -> Any:
                 return storage_of(_C._functorch.get_unwrapped(tensor))
             if tensor.is_mkldnn:
                 return None
-            with no_dispatch_modes(), torch.no_grad():
+            with no_dispatch_modes(), _C._AutoDispatchBelowADInplaceOrView():
                 return _own_storage(tensor._values() if tensor.is_sparse else tensor.values())
 
 
@@ -178,12 +200,16 @@ def autocast_key() -> Any:
     return _C._IncludeDispatchKeyGuard(_AUTOCAST_KEY)
 
 
-@contextmanager
-def beneath_autocast() -> Iterator[None]:
+def no_autocast() -> Any:
+    return _C._SetExcludeDispatchKeyGuard(_AUTOCAST_KEY, True)
+
+
+def beneath_autocast(call: Callable[[], Any]) -> Any:
+    """Unlike `no_autocast`, this lasts through `resumed_autocast`."""
     before, _autocast.is_on = _autocast.is_on, False
     try:
-        with resumed_autocast():
-            yield
+        with no_autocast():
+            return call()
     finally:
         _autocast.is_on = before
 

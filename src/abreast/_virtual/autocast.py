@@ -119,16 +119,15 @@ def _kernel(machine: Machine, op: Any, policy: Policy, casts: _Casts) -> Callabl
             return [cast(each, dtype) for each in value]
         return casts.cast(value, dtype) if isinstance(value, Tensor) and is_eligible(value) else value
 
-    def kernel(*args: Any, **kwargs: Any) -> Any:
+    def cast_and_run(args: Any, kwargs: dict[str, Any]) -> Any:
         values = [*args, *kwargs.values()]
-        with modes.beneath_autocast():
-            eligible = list(filter(is_eligible, tensors_in(values)))
-            if not eligible or (dtype := policy(eligible, values)) is None:
-                return run(*args, **kwargs)
-            if is_told:
-                return run(*args, **{**kwargs, "dtype": dtype})
-            # Torch casts the last argument first, and the order decides which blocks the allocator hands out.
-            named = {name: cast(value, dtype) for name, value in kwargs.items()}
-            return run(*reversed([cast(value, dtype) for value in reversed(args)]), **named)
+        eligible = list(filter(is_eligible, tensors_in(values)))
+        if not eligible or (dtype := policy(eligible, values)) is None:
+            return run(*args, **kwargs)
+        if is_told:
+            return run(*args, **{**kwargs, "dtype": dtype})
+        # Torch casts the last argument first, and the order decides which blocks the allocator hands out.
+        named = {name: cast(value, dtype) for name, value in kwargs.items()}
+        return run(*reversed([cast(value, dtype) for value in reversed(args)]), **named)
 
-    return kernel
+    return lambda *args, **kwargs: modes.beneath_autocast(lambda: cast_and_run(args, kwargs))

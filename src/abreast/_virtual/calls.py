@@ -64,6 +64,15 @@ class Calls(TorchFunctionMode):
                 for storage in filter(machine.is_loose, call.loose):
                     machine.put(storage, home)
 
+    def in_callback(self, call: Callable[[], Any]) -> Any:
+        """For Python code that torch calls back. It sees the cards, and its calls are not part of the outer one."""
+        thread = self.machine.thread
+        outer, thread.call = thread.call, None
+        try:
+            return modes.in_function_mode(self, call)
+        finally:
+            thread.call = outer
+
     def _make(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         machine = self.machine
         is_pinned = kwargs.pop("pin_memory", None)

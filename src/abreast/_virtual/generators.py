@@ -9,8 +9,7 @@ import struct
 import threading
 import weakref
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -97,8 +96,7 @@ class Generators:
         self._machine = machine
         self._lock = threading.RLock()
 
-    @contextmanager
-    def drawing(self, place: int | None, args: Any, kwargs: dict[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
+    def draw(self, place: int | None, compute: Callable[[Any, Any], Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Lend the CPU's generator to a card for one operator, since not every operator can be given another."""
         given = next((each for each in (*args, *kwargs.values()) if isinstance(each, _STOCK)), None)
         own = None if given is None else _on_cards.get(modes.generator_id(given))
@@ -111,17 +109,17 @@ class Generators:
             own = None if place == CPU else self.defaults[place]
         with self._lock, modes.no_dispatch_modes():
             if own is None:
-                yield args, kwargs
-                return
+                return compute(args, kwargs)
             lent = torch.default_generator
             before = lent.get_state()
-            fresh = lent.manual_seed(zlib.crc32(_STATE.pack(own.initial_seed(), own.get_offset()))).get_state()
             try:
-                yield (
+                fresh = lent.manual_seed(zlib.crc32(_STATE.pack(own.initial_seed(), own.get_offset()))).get_state()
+                result = compute(
                     [None if each is given else each for each in args],
                     {name: None if each is given else each for name, each in kwargs.items()},
                 )
-            finally:
                 if not torch.equal(lent.get_state(), fresh):  # attention draws only if it has dropout
                     own.set_offset(own.get_offset() + _STEP)
+                return result
+            finally:
                 lent.set_state(before)

@@ -7,8 +7,7 @@ an attribute of its storage, so views share it, and `x.data = y` changes it as i
 import itertools
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn, Protocol
 
@@ -193,14 +192,12 @@ class Machine:
         self.unsimulated.append(CannotSimulate(f"{name} cannot run on virtual GPUs: {reason}."))
         raise self.unsimulated[-1]
 
-    @contextmanager
-    def between_calls(self) -> Iterator[None]:
-        """For Python code that torch calls back, whose own calls are not part of the outer one."""
-        outer, self.thread.call = self.thread.call, None
+    def on_card(self, card: int, call: Callable[[], Any]) -> Any:
+        before, self.thread.card = self.thread.card, card
         try:
-            yield
+            return call()
         finally:
-            self.thread.call = outer
+            self.thread.card = before
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:

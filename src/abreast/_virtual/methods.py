@@ -66,16 +66,14 @@ def _parse_to(calls: Calls, func: Any, *args: Any, **kwargs: Any) -> Any:
 def _repr(calls: Calls, func: Any, tensor: Tensor, **kwargs: Any) -> Any:
     if calls.machine.place_of(tensor) == CPU:
         return func(tensor, **kwargs)
-    with modes.function_mode(calls):
-        return modes.tensor_text(tensor, **kwargs)
+    return modes.in_function_mode(calls, lambda: modes.tensor_text(tensor, **kwargs))
 
 
 @_handles(SPECIAL, _T.__format__)
 def _format(calls: Calls, func: Any, tensor: Tensor, spec: str) -> Any:
     if tensor.dim() == 0 or calls.machine.place_of(tensor) == CPU:
         return func(tensor, spec)
-    with modes.function_mode(calls):
-        return object.__format__(tensor, spec)
+    return modes.in_function_mode(calls, lambda: object.__format__(tensor, spec))
 
 
 @_handles(SPECIAL, _T.to)

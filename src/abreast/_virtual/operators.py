@@ -70,8 +70,9 @@ class Operators(modes.OperatorMode):
         with modes.no_function_modes():
             # These arrive whole under inference_mode.
             if facts.composite is not None and not (self._card_kernels and op in FUSED_ON_CARDS):
-                with modes.operator_mode(self), modes.resumed_autocast():
-                    return self._card_kernels.get(op, facts.composite)(*args, **kwargs)
+                spelled = functools.partial(self._card_kernels.get(op, facts.composite), *args, **kwargs)
+                with modes.resumed_autocast():
+                    return modes.in_operator_mode(self, spelled)
             if facts.is_lift and (call := machine.thread.call) is not None and call.target is None:
                 self._place([modes.storage_of(args[0])], None)
             if facts.is_view and not facts.is_lift:
@@ -90,17 +91,16 @@ class Operators(modes.OperatorMode):
             named = None if call is None else call.target
             place = machine.place_of(tensors_in(args)[0]) if named is None else named
             kwargs = {**kwargs, "device": machine.devices[place]}
-        with (
-            machine.between_calls(),
-            _torch.with_function_modes(),  # a composite operator under inference_mode has turned them off
-            modes.function_mode(self._calls),
-            modes.operator_mode(self),
-        ):
-            for kind in types:
-                if (result := kind.__torch_dispatch__(op, types, args, kwargs)) is not NotImplemented:
-                    for each in tensors_in([result])[:1]:  # its parts may have ended on another card
-                        machine.thread.last_place = machine.place_of(each)
-                    return result
+        ask = functools.partial(self._ask_subclasses, op, types, args, kwargs)
+        with _torch.with_function_modes():  # a composite operator under inference_mode has turned them off
+            return self._calls.in_callback(functools.partial(modes.in_operator_mode, self, ask))
+
+    def _ask_subclasses(self, op: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        for kind in types:
+            if (result := kind.__torch_dispatch__(op, types, args, kwargs)) is not NotImplemented:
+                for each in tensors_in([result])[:1]:  # its parts may have ended on another card
+                    self._machine.thread.last_place = self._machine.place_of(each)
+                return result
         return NotImplemented
 
     def _run(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -116,8 +116,7 @@ class Operators(modes.OperatorMode):
         if place is not None:
             machine.thread.last_place = place
         if facts.is_random:
-            with self._generators.drawing(place, args, kwargs) as (args, kwargs):
-                result = self._compute(facts, args, kwargs, place)
+            result = self._generators.draw(place, functools.partial(self._compute, facts, place=place), args, kwargs)
         else:
             result = self._compute(facts, args, kwargs, place)
         if place != CPU:

@@ -49,31 +49,19 @@ class _Simulation:
 
     @contextmanager
     def on_this_thread(self) -> Iterator[None]:
-        with modes.autocast_key(), modes.function_mode(self.calls), modes.operator_mode(self._operators):
-            yield
-
-    @contextmanager
-    def in_callback(self) -> Iterator[None]:
-        with self.machine.between_calls(), modes.function_mode(self.calls):
+        with modes.autocast_key(), self.calls, modes.operator_mode(self._operators):
             yield
 
     # On CUDA, each card's part of a backward pass runs in a thread where that card is the current one.
 
-    def on_card_of(self, gradients: Sequence[Any]) -> AbstractContextManager[None]:
+    def on_card_of(self, gradients: Sequence[Any], call: Callable[[], Any]) -> Any:
         places = map(self.machine.place_of, tensors_in(gradients))
-        return patched(
-            self.machine.thread, card=next((each for each in places if each != CPU), self.machine.thread.card)
-        )
+        return self.machine.on_card(next((each for each in places if each != CPU), self.machine.thread.card), call)
 
     def saving_hook(self, hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """Unpacking may recompute a part of forward."""
         card = self.machine.thread.card
-
-        def run(saved: Any) -> Any:
-            with self.in_callback(), patched(self.machine.thread, card=card):
-                return hook(saved)
-
-        return run
+        return lambda saved: self.machine.on_card(card, lambda: self.calls.in_callback(lambda: hook(saved)))
 
     def on_new_threads(self) -> AbstractContextManager[None]:
         stock = threading.Thread.start
@@ -109,11 +97,12 @@ def running(machine: Machine) -> Iterator[Machine]:
         stack.enter_context(placed_storages(machine))
         stack.enter_context(autocast.autocasting(machine))
         stack.enter_context(respelled(simulation.card_kernels))
-        stack.enter_context(modes.around_backward(simulation.in_callback))
+        stack.enter_context(modes.keeping_function_modes())
+        stack.enter_context(modes.around_backward(simulation.calls.in_callback))
         stack.enter_context(modes.around_saving(simulation.saving_hook))
         stack.enter_context(modes.around_function_backward(simulation.on_card_of))
         stack.enter_context(simulation.on_new_threads())
         stack.enter_context(simulation.on_this_thread())
         stack.enter_context(patched(machine, is_on=True))
-        stack.enter_context(announced(simulation.in_callback))
+        stack.enter_context(announced(simulation.calls.in_callback))
         yield machine

@@ -1,7 +1,6 @@
 """Dropout on a split tensor: each device draws masks for its own rows, from a stream of its own."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,15 +41,14 @@ def own_streams(where: torch.device, devices: Devices) -> Around:
         generator = torch.default_generator
         seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
 
-    @contextmanager
-    def stream(device: int) -> Iterator[None]:
+    def on_stream(device: int, kernel: Callable[[list[Any]], Any], row: list[Any]) -> Any:
         is_elsewhere = devices.spans_cards and where.type == "cuda"
         own = torch.cuda.default_generators[devices.place(where, device).index] if is_elsewhere else generator
         before = own.get_state()
         try:
             own.manual_seed(hash((seed, device)))
-            yield
+            return kernel(row)
         finally:
             own.set_state(before)
 
-    return stream
+    return on_stream

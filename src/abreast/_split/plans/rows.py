@@ -3,13 +3,13 @@
 import functools
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from abreast import _torch
 from abreast._errors import is_out_of_memory
 from abreast._geometry import blank_like, conventional, is_dense, own_rows, packed, resized, stretched, without_repeats
 from abreast._rules.notation import Axes, Held
@@ -25,7 +25,8 @@ from abreast._split.tensor import parts_of, values
 
 # From an argument to what the kernel gets in its place, on the device in this slot of `Devices.held`.
 Take = Callable[[Any, int], Any]
-Around = Callable[[int], AbstractContextManager[object]]
+# Runs a kernel on a row of arguments, for this device.
+Around = Callable[[int, Callable[[list[Any]], Any], list[Any]], Any]
 
 # With fewer rows, kernels broadcast, choose other strides or refuse to run.
 _STAND_IN_ROWS = 2
@@ -116,19 +117,15 @@ class RowPlan:
         try:
             if around is None:
                 return list(map(self._kernel, rows))
-            results = []
-            for device, row in zip(self._devices.held, rows, strict=True):
-                with around(device):
-                    results.append(self._kernel(row))
-            return results
+            return [around(device, self._kernel, row) for device, row in zip(self._devices.held, rows, strict=True)]
         except Exception as error:
             self._devices.kernel_failed(self._signature.operator.name, error)
             raise
 
     def _run_on_own_card(self, row: list[Any]) -> Any:
         """Torch's own kernels go to their tensors' card. Someone else's may launch on the current one."""
-        with torch.cuda.device_of(next(iter(self._choice.axes)).place.get(row)):
-            return self._signature.run(row)
+        part, run = next(iter(self._choice.axes)).place.get(row), self._signature.run
+        return _torch.on_card(part.get_device(), run, row) if part.is_cuda else run(row)
 
     def _run_first(self, rows: list[list[Any]], around: Around | None) -> list[Any]:
         """Also learn the results' layouts, and make any complaint about shapes speak of the whole ones."""
@@ -183,8 +180,8 @@ class RowPlan:
         return error
 
     def _try_on_stand_ins(self, row: list[Any], length: int, around: Around | None) -> Any:
-        with around(0) if around else nullcontext():
-            return self._signature.run(self._stand_ins(row, length))
+        run, stand_ins = self._signature.run, self._stand_ins(row, length)
+        return around(0, run, stand_ins) if around else run(stand_ins)
 
     def _stand_ins(self, row: list[Any], length: int) -> list[Any]:
         row = list(row)

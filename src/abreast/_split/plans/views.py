@@ -44,7 +44,7 @@ def _layouts(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any])
 def _view(layout: Layout, base: SplitTensor) -> SplitTensor:
     # A view shares its base's version counter, which only tensors made outside inference mode have.
     if base.is_inference() is not torch.is_inference_mode_enabled():
-        with torch.inference_mode(base.is_inference()):
+        with _torch.inference_mode(base.is_inference()):
             return wrap(layout, base.split_storage, None, base)
     return wrap(layout, base.split_storage, base.split_parts if layout is base.split_layout else None, base)
 
