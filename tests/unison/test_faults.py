@@ -31,6 +31,40 @@ def test_a_fault_ends_the_job_with_its_cause_and_spares_the_checkpoints(seed, tm
     assert faults.inject(seed, tmp_path)[0] == list(faults.FAULTS)[seed]
 
 
+HANGS = {
+    # A signal's handler or a finalizer can run, and hang, while the main thread holds one of our locks.
+    "while it receives": "with Session.current.devices.decisions._receiving: hang()",
+    "while it sends": "with Session.current.devices.decisions.links[1]._sending: hang()",
+    "in a collection": "cycle = Hangs(); cycle.itself = cycle; del cycle; gc.collect()",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", HANGS)
+def test_a_hung_lead_is_named_at_its_line_and_still_saves(place, tmp_path):
+    source = f"""
+        import gc, time, torch
+        from abreast._split.session import Session
+
+        def hang(): time.sleep(1000)
+
+        class Hangs:
+            def __del__(self): hang()
+
+        layer = torch.nn.Linear(4, 3)
+        try:
+            if Session.current.devices.rank == 0:
+                {HANGS[place]}
+            layer(torch.randn(6, 4)).sum().item()
+        finally:
+            torch.save(layer.state_dict(), "finally.pt")
+    """
+    with running(tmp_path, "run", write_script(tmp_path, source), ABREAST_STALL_SECONDS="2") as job:
+        assert job.wait(120) == 1
+    assert "rank 0 has stalled near train.py:4:" in errors(tmp_path)
+    assert list(torch.load(tmp_path / "finally.pt")) == ["weight", "bias"], errors(tmp_path)
+
+
 HANDLERS = """
     import signal, time, torch
     from abreast._split.session import Session

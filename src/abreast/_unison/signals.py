@@ -30,6 +30,7 @@ _NUDGE = signal.SIGURG  # ignored by default, and used by next to nothing
 _SECONDS_AS_ONE = 1  # a scheduler signals every process of a job, and each launcher passes its own signal on
 _LEAST_WAIT, _MOST_WAIT = 2, 20  # seconds for a point to come: if none is in sight, and at all
 _LEAST_BUSY_SHARE = 0.1
+_MOST_NUDGES_PUT_OFF = 4  # of a job that is called off; a collection that outlasts them hangs in a finalizer
 
 Point = tuple[int, int]  # how many collectives came before it, and how many other points since the last
 
@@ -71,6 +72,7 @@ class Signals:
         self._delivered = 0  # the serial number of the last delivery
         self._caught: deque[int] = deque()
         self._nudge_from = 0.0
+        self._nudges_put_off = 0
         # The lead's part:
         self._last_caught: dict[int, float] = {}
         self._queue: deque[int] = deque()
@@ -104,8 +106,12 @@ class Signals:
             self._caught.append(number)
 
     def _nudged(self, number: int, frame: FrameType | None) -> None:
-        if self._calls.is_collecting or not self._ranks.is_own_process:
+        if not self._ranks.is_own_process:
             return
+        if self._calls.is_collecting:  # Python drops what a finalizer raises
+            self._nudges_put_off += self._ranks.ledger.is_called_off
+            if self._nudges_put_off <= _MOST_NUDGES_PUT_OFF:
+                return
         is_engaged = self._decisions.is_busy or self._ranks.is_in_collective or _torch.backward_id() >= 0
         if self._ranks.ledger.is_called_off or not is_engaged:
             self._while_waiting()
@@ -125,7 +131,11 @@ class Signals:
                 self._ranks.digest = 0  # each rank has run another number of operators
             raise
 
-    # In the thread that keeps watch
+    # In the threads that keep watch
+
+    def nudge_if_called_off(self) -> None:
+        if self._ranks.ledger.is_called_off and not self._ranks.has_left:
+            signal.pthread_kill(self._main, _NUDGE)
 
     def tend(self) -> None:
         while self._caught:
@@ -135,8 +145,7 @@ class Signals:
                 self._decisions.send(_Caught(self._caught.popleft()))
         if self._calls.is_lead:
             self._direct()
-        is_leaving = self._ranks.ledger.is_called_off and not self._ranks.has_left
-        if is_leaving or ((due := self._due) is not None and due.after is None and monotonic() > self._nudge_from):
+        if (due := self._due) is not None and due.after is None and monotonic() > self._nudge_from:
             signal.pthread_kill(self._main, _NUDGE)
 
     def _direct(self) -> None:

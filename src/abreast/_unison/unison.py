@@ -27,7 +27,7 @@ from abreast._unison.web import Requests
 from abreast._unison.weights import comparing_weights
 
 _TICK_SECONDS = 0.025
-_TICKS_PER_SIGHTING = 40
+_LOOKOUT_SECONDS = 0.25
 
 
 @contextmanager
@@ -66,18 +66,22 @@ def _keeping_watch(calls: Calls, signals: Signals, loading: Loading) -> Iterator
     ranks, stop = calls.ranks, threading.Event()
 
     def watch() -> None:
-        ticks = 0
         while not stop.wait(_TICK_SECONDS):
             ranks.decisions.pump()
             signals.tend()
             is_apart = calls.is_lead and ranks.decisions.lead_has_own_work
             is_free = calls.is_at_length or loading.is_awaiting_worker or is_apart
             ranks.ledger.put(ranks.rank, Field.EXCUSED, ALWAYS if is_free else WHILE_BUSY * ranks.is_alone)
-            if not (ticks := (ticks + 1) % _TICKS_PER_SIGHTING):
-                line = user_line()
-                ranks.ledger.seen_at(ranks.rank, f"{line.file}:{line.number}")
 
-    threading.Thread(target=watch, name="abreast", daemon=True).start()
+    def look_out() -> None:
+        """Takes no lock: a handler or a finalizer can hang while the main thread holds one that `watch` needs."""
+        while not stop.wait(_LOOKOUT_SECONDS):
+            line = user_line()
+            ranks.ledger.seen_at(ranks.rank, f"{line.file}:{line.number}")
+            signals.nudge_if_called_off()
+
+    for target in (watch, look_out):
+        threading.Thread(target=target, name="abreast", daemon=True).start()
     try:
         yield
     finally:
