@@ -65,6 +65,52 @@ def test_a_hung_lead_is_named_at_its_line_and_still_saves(place, tmp_path):
     assert list(torch.load(tmp_path / "finally.pt")) == ["weight", "bias"], errors(tmp_path)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_slow_worker_is_no_stall_but_a_handler_that_hangs_meanwhile_is(victim, tmp_path):
+    source = f"""
+        import os, signal, time, torch
+
+        def hang(*_): time.sleep(1000)
+
+        class Slow:
+            def __len__(self): return 2
+            def __getitem__(self, index):
+                if index == {victim}:
+                    time.sleep(8)
+                    os.kill(rank_process, signal.SIGVTALRM)
+                    time.sleep(1000)
+                return torch.ones(4)
+
+        rank_process = os.getpid()
+        signal.signal(signal.SIGVTALRM, hang)
+        list(torch.utils.data.DataLoader(Slow(), num_workers=2))
+    """
+    with running(tmp_path, "run", write_script(tmp_path, source), ABREAST_STALL_SECONDS="2") as job:
+        assert job.wait(60) == 1
+    assert f"rank {victim} has stalled near train.py:3:" in errors(tmp_path)
+
+
+@pytest.mark.slow
+def test_an_excuse_lapses_while_a_hung_rank_holds_a_lock(tmp_path):
+    source = """
+        import time, torch
+        from abreast._split.session import Session
+        from abreast._unison.calls import Calls
+
+        if Session.current.devices.rank == 1:
+            with Calls.current.at_length():
+                time.sleep(1)
+                Session.current.devices.decisions._receiving.acquire()
+                time.sleep(1)
+            time.sleep(1000)
+        torch.nn.Linear(4, 3)(torch.randn(6, 4)).sum().item()
+    """
+    with running(tmp_path, "run", write_script(tmp_path, source), ABREAST_STALL_SECONDS="2") as job:
+        assert job.wait(60) == 1
+    assert "rank 1 has stalled near train.py:10:" in errors(tmp_path)
+
+
 HANDLERS = """
     import signal, time, torch
     from abreast._split.session import Session

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from abreast._frames import user_line
+from abreast._frames import Line, user_line
 from abreast._split.session import Session
 from abreast._torch.loading import sharing_workers
 from abreast._unison.batches import share_batch
@@ -38,7 +38,7 @@ class Loading:
         self.calls = calls
         self.session = session
         self.starting = starting
-        self.is_awaiting_worker = False
+        self.awaits_worker_at: Line | None = None  # a handler or a finalizer that runs meanwhile is at another line
         self._after_fork = after_fork
         self._first_wait: float | None = None
         self._waited = 0.0
@@ -109,11 +109,11 @@ class _Sharing:
             )
         started, batch = monotonic(), None
         if self.owns(worker):
-            self._loading.is_awaiting_worker = True
+            self._loading.awaits_worker_at = user_line()
             try:
                 batch = take()
             finally:
-                self._loading.is_awaiting_worker = False
+                self._loading.awaits_worker_at = None
         examples = len(indices) if self._is_batched and isinstance(indices, Sized) else None
         batch = share_batch(self._loading.session, batch, self._owner(worker), examples, pin=self._pins)
         self._loading.note_wait(started, self._workers)

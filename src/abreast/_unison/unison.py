@@ -69,15 +69,15 @@ def _keeping_watch(calls: Calls, signals: Signals, loading: Loading) -> Iterator
         while not stop.wait(_TICK_SECONDS):
             ranks.decisions.pump()
             signals.tend()
-            is_apart = calls.is_lead and ranks.decisions.lead_has_own_work
-            is_free = calls.is_at_length or loading.is_awaiting_worker or is_apart
-            ranks.ledger.put(ranks.rank, Field.EXCUSED, ALWAYS if is_free else WHILE_BUSY * ranks.is_alone)
 
     def look_out() -> None:
         """Takes no lock: a handler or a finalizer can hang while the main thread holds one that `watch` needs."""
         while not stop.wait(_LOOKOUT_SECONDS):
             line = user_line()
             ranks.ledger.seen_at(ranks.rank, f"{line.file}:{line.number}")
+            is_apart = calls.is_lead and ranks.decisions.lead_has_own_work
+            is_free = calls.is_at_length or line == loading.awaits_worker_at or is_apart
+            ranks.ledger.put(ranks.rank, Field.EXCUSED, ALWAYS if is_free else WHILE_BUSY * ranks.is_alone)
             signals.nudge_if_called_off()
 
     for target in (watch, look_out):
