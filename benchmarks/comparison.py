@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from race import rank_environments
+from race import has_peer_failed, rank_environments
 
 SCRIPT = Path(__file__).with_name("ported_script.py").read_text()
 TASKS = re.findall(r'^train\("(.*?)"', SCRIPT, re.MULTILINE)
@@ -107,7 +107,8 @@ def trained(port: Port) -> dict[str, torch.Tensor]:
             command, streams = [sys.executable, *port.launcher, "train.py"], {"stdout": output, "stderr": output}
             environments = rank_environments(2) if port.has_ranks else [{}]
             jobs = [subprocess.Popen(command, cwd=folder, env=common | each, **streams) for each in environments]
-        if {job.wait() for job in jobs} != {0}:
+        statuses = [job.wait() for job in jobs]
+        if any(has_peer_failed(status, log.read_text()) if port.has_ranks else status for status in statuses):
             raise SystemExit(log.read_text())
         if "run" in port.launcher and "100% of the work was split" not in log.read_text():
             raise SystemExit(f"abreast did not split all the work:\n{log.read_text()}")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
-from race import rank_environments
+from race import has_peer_failed, rank_environments
 
 
 def figures_of(contender: str, ranks: int, command: Sequence[object]) -> list[dict[str, Any]]:
@@ -17,13 +17,14 @@ def figures_of(contender: str, ranks: int, command: Sequence[object]) -> list[di
     launcher = ["-m", "abreast", "run", "-n", str(ranks), *flags] if name == "abreast" else []
     common = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     pipes: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    is_peer = name not in ("one", "abreast")
     jobs = [
         subprocess.Popen([sys.executable, *launcher, *map(str, command)], env=common | each, **pipes)
-        for each in ([{}] if name in ("one", "abreast") else rank_environments(ranks))
+        for each in (rank_environments(ranks) if is_peer else [{}])
     ]
     try:
         output, errors = jobs[0].communicate()
-        if jobs[0].returncode:
+        if not output or (has_peer_failed(jobs[0].returncode, errors) if is_peer else jobs[0].returncode):
             raise SystemExit(f"{contender} has failed:\n{errors}")
         return json.loads(output.splitlines()[-1])
     finally:
@@ -42,4 +43,4 @@ def hand_in(figures: dict[str, Any]) -> None:
         dist.all_gather_object(everyones, figures)
     elif Session.current is not None:
         everyones = Session.current.devices.exchange(figures)
-    print(json.dumps(everyones))
+    print(json.dumps(everyones), flush=True)

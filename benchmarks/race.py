@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import signal
 import socket
 import statistics
 import subprocess
@@ -71,6 +72,16 @@ def rank_environments(ranks: int) -> list[dict[str, str]]:
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
     return [{**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+
+
+def has_peer_failed(status: int, errors: str) -> bool:
+    """Not if it only aborted on its way out, and then the caller must find its results.
+
+    On a busy machine a thread of gloo may free its last tensors while Python shuts down, which aborts the process.
+    `destroy_process_group` does not prevent that.
+    """
+    is_late_thread = status == -signal.SIGABRT and "terminate called without an active exception" in errors
+    return status != 0 and not is_late_thread
 
 
 @contextlib.contextmanager

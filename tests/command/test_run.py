@@ -185,3 +185,30 @@ def test_each_rank_gets_one_of_the_visible_cards_and_no_more_are_started(monkeyp
 
 def test_importing_abreast_does_not_even_import_torch():
     subprocess.run([sys.executable, "-c", "import abreast._cli, sys; assert 'torch' not in sys.modules"], check=True)
+
+
+LATE_THREAD = """
+    import os, threading, time, torch
+    from abreast._split.session import Session
+
+    class Lingering:
+        def __del__(self):
+            os.write(1, b"main" if threading.get_ident() == threading.main_thread().ident else b"gloo")
+            for _ in range(1000):
+                time.sleep(0.001)
+
+    ranks = Session.current.devices
+    ranks._mailbox = ranks._board = None  # as between machines
+    part, before = torch.ones(4), ranks.ledger.latest(ranks.rank)
+    if ranks.rank == 0:
+        part.attribute = Lingering()
+    while ranks.rank == 1 and ranks.ledger.latest(0) < before + 2:  # until the lead has let go, and ended
+        time.sleep(0.01)
+    ranks.all_reduce([part])
+    del part
+"""
+
+
+def test_a_job_ends_well_while_a_thread_of_gloo_is_still_freeing_a_tensor(tmp_path):
+    done = run_script(tmp_path, LATE_THREAD)
+    assert (done.returncode, done.stdout) == (0, "gloo"), done.stderr

@@ -67,6 +67,7 @@ class Ranks(Devices):
         self.fingerprints = Fingerprints(self.exchange)
         self._process = os.getpid()
         self._call_offs = 0
+        self._unfinished: set[int] = set()  # gloo's collectives that were started, and not seen to end
         self._mailbox = None if network.has_nodes else Mailbox(folder / "mail", rank, count, self._keep_waiting)
         self._board = self._open_board()
         store = network.store(folder)
@@ -226,6 +227,8 @@ class Ranks(Devices):
         agreed = len(self.ledger.read(number)) == self.count and self.ledger.agrees(number)
         if agreed and self._on_card is not self._on_cpu:
             self._on_card.shutdown()
+        if agreed or not self._unfinished:  # else it could wait for ever
+            self._end_gloo()
         return agreed
 
     def leave(self) -> NoReturn:
@@ -236,6 +239,14 @@ class Ranks(Devices):
             os._exit(1)
         self.ledger.bump(self.rank, Field.INTERRUPTED)
         raise CalledOff(1)
+
+    def _end_gloo(self) -> None:
+        """Only the group's destructor waits for its threads, so nothing else may keep the group.
+
+        A thread that frees the tensors of its last collective while Python shuts down aborts the process.
+        """
+        self._on_card = None if self._on_card is self._on_cpu else self._on_card
+        self._on_cpu = None
 
     def _leave_if_called_off(self) -> None:
         if self.ledger.is_called_off:
@@ -300,21 +311,26 @@ class Ranks(Devices):
         return torch.frombuffer(bytearray().join(letters), dtype=own.dtype).view(self.count, *own.shape)
 
     def _start(self, number: int, tensor: Tensor, collective: Callable[[Any], Any]) -> Callable[[], None]:
-        group = self._on_card if tensor.is_cuda else self._on_cpu
+        if self._on_cpu is None:
+            raise RuntimeError(f"{user_line()}: a split tensor was read after the script's end, too late to gather it.")
+        is_gloos = not tensor.is_cuda or self._on_card is self._on_cpu
         try:
             with no_dispatch_modes():  # gloo's threads would inherit those of virtual GPUs
-                work = collective(group)
+                work = collective(self._on_cpu if is_gloos else self._on_card)
         except RuntimeError as error:
             self._give_up(f"a collective could not start: {error}")
         self.is_in_collective = False
+        if is_gloos:
+            self._unfinished.add(number)
 
         def wait() -> None:
             self.is_in_collective = True
             # gloo would wait for ever on a link that is cut. NCCL's `wait` only orders streams.
-            while group is self._on_cpu and not work.is_completed():
+            while is_gloos and not work.is_completed():
                 self._keep_waiting()
                 with contextlib.suppress(RuntimeError):
                     work.wait(_GLANCE)
+            self._unfinished.discard(number)
             failure = None
             try:
                 work.wait()
