@@ -30,6 +30,14 @@ COMMAND = [sys.executable, "-m", "abreast"]
 ON_CPU = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
 
 
+def on_real_cards(ranks):
+    """The environment for so many ranks. If the machine has fewer cards, they all share the first."""
+    if torch.cuda.device_count() >= ranks:
+        return dict(os.environ)
+    path = [str(ROOT / "tests/card/sharing"), os.environ.get("PYTHONPATH")]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, path))}
+
+
 class CountingDevices(OneProcess):
     def __init__(self, count):
         super().__init__(count)

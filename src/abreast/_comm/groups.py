@@ -61,7 +61,7 @@ class Groups:
         self._on_cards = collectives.nccl_group(store, self._device, self._count, _PATIENCE)
         self._was_aborted = self._was_aborted.pin_memory()
         self._abort_flag = bytes_of(self._was_aborted)  # whoever sets it must not have to wait for the card
-        term = torch.ones(1, dtype=torch.float32, device=card)
+        term = torch.tensor([1], dtype=torch.float32, device=card)
         pieces = [torch.empty_like(term) for _ in range(self._count * (self._device == LEAD))]
         for start in (self.gather(pieces, term), self.scatter(pieces, term), self.sum(term, everywhere=True)):
             start().wait()

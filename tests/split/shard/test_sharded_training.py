@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 import sharded_training
 import torch
-from support import ON_CPU, assert_same, run_command
+from support import ON_CPU, assert_same, on_real_cards, run_command
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
 each_case = pytest.mark.parametrize("name", sharded_training.CASES)
 
 
 def sharded_run(folder, *arguments, environment=ON_CPU):
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), environment.get("PYTHONPATH")]))
     done = run_command(
         folder, "run", "--shard", *arguments, env={**environment, "PYTHONPATH": path, "ABREAST_CHECK_MIRRORS": "1"}
     )
@@ -55,8 +55,8 @@ def on_virtual_cards(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def on_real_cards(tmp_path_factory):
-    return on_ranks(tmp_path_factory.mktemp("cards"), "cuda", "-n", 2, environment=os.environ)
+def on_cards(tmp_path_factory):
+    return on_ranks(tmp_path_factory.mktemp("cards"), "cuda", "-n", 2, environment=on_real_cards(2))
 
 
 @each_case
@@ -72,10 +72,9 @@ def test_on_virtual_cards(on_virtual_cards, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")
 @each_case
-def test_on_real_cards(on_real_cards, name):
-    check(name, on_real_cards, 2, "cuda")
+def test_on_real_cards(on_cards, name):
+    check(name, on_cards, 2, "cuda")
 
 
 @pytest.mark.slow

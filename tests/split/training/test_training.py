@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import scenarios
 import torch
-from support import ON_CPU, assert_same, leading, run_command, splitting, splitting_over_cards
+from support import ON_CPU, assert_same, leading, on_real_cards, run_command, splitting, splitting_over_cards
 
 import abreast
 
@@ -43,7 +43,8 @@ def on_virtual_cards(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def on_cards(tmp_path_factory):
-    return outcomes_of(tmp_path_factory.mktemp("cards"), "-n", 2, scenarios.__file__, "cuda", environment=os.environ)
+    folder = tmp_path_factory.mktemp("cards")
+    return outcomes_of(folder, "-n", 2, scenarios.__file__, "cuda", environment=on_real_cards(2))
 
 
 @each_scenario
@@ -94,7 +95,6 @@ def test_with_followers_on_virtual_cards(on_virtual_cards, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")
 @each_scenario
 def test_with_followers_on_real_cards(on_cards, name):
     check(name, on_cards[name], "cuda")
