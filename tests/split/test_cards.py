@@ -86,6 +86,7 @@ def test_batch_norm_takes_the_fused_kernels_of_sync_batch_norm(case, devices, mo
     with leading(devices=devices) as session:
         batch_norms.assert_as_on_one_device(case, session)
     steps = "stats", "gather_stats_with_counts", "elemt", "backward_reduce", "backward_elemt"
+    steps = steps[1:2] if case.idle == 0 else steps  # a lead with no rows only pools the statistics
     assert ran >= {f"batch_norm_{step}.default" for step in steps}
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 
 from abreast._comm import copies
 from abreast._split import repeats, shortcuts
+from abreast._split.plans.recurrent import casting_on_followers
 
 
 class Alone(torch.optim.SGD):
@@ -45,6 +47,31 @@ def test_weights_travel_again_only_if_the_step_cannot_be_repeated(float64, monke
         assert session.tally.split_work and not session.tally.whole_work
     assert_same(actual, expected)
     assert (sent[-1] - sent[-2] < model[0].weight.nbytes / 10) is is_repeated
+
+
+@pytest.mark.parametrize("options", [{"fused": True}, {"foreach": True}], ids=str)
+def test_followers_keep_up_with_an_optimizer_whose_state_starts_as_zeros(float64, options):
+    model, kind = (
+        nn.Sequential(nn.Linear(160, 160), nn.Tanh(), nn.Linear(160, 8)),
+        partial(torch.optim.AdamW, **options),
+    )
+    expected, _ = train(copy.deepcopy(model), kind)
+    with leading() as session:
+        actual, sent = train(model, kind, lambda: session.devices.mirrors.sent_bytes)
+        assert session.tally.split_work and not session.tally.whole_work
+    assert_same(actual, expected)
+    assert sent[-1] - sent[-2] < model[0].weight.nbytes / 10
+
+
+def test_a_buffer_of_cast_weights_that_followers_fill_equals_the_leads():
+    """The buffer is made as autocast makes it for cuDNN: with gaps, and in an order of its own."""
+    weights, buffer = [nn.Parameter(torch.randn(40, 30)), nn.Parameter(torch.randn(40))], torch.zeros(1300).half()
+    casts = [buffer[100:].copy_(weights[0].detach().flatten())[:, None], buffer[:40].copy_(weights[1].detach())]
+    with leading() as session:
+        mirrors, session.thread.recurrent_weights = session.devices.mirrors, weights
+        casting_on_followers(session, lambda *_: None, (None, casts, 2, buffer), {})
+        assert mirrors.has_entire(buffer) and mirrors.are_checked
+        mirrors.entire(buffer)  # which compares the two
 
 
 def test_followers_normalise_their_own_weights(float64):

@@ -338,7 +338,7 @@ def test_a_view_copies_nothing():
 
 
 def test_the_cache_of_plans_is_bounded(monkeypatch):
-    monkeypatch.setattr(dispatch, "MOST_PLANS", 10)
+    monkeypatch.setattr(dispatch._plans, "size", 10)
     with splitting():
         for rows in range(2, 40):
             assert (split(torch.ones(rows)) + rows).sum() == rows * (rows + 1)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from abreast._torch.cuda_runtime import current_stream
+
 _SECONDS_BETWEEN_REPORTS = 0.5
 
 
@@ -24,7 +26,7 @@ class CardProgress(threading.Thread):
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def before_collective(self) -> None:
-        self._events.put(torch.cuda.current_stream().record_event())
+        self._events.put(current_stream(self._card).record_event())
 
     def run(self) -> None:
         torch.cuda.set_device(self._card)
@@ -32,6 +34,9 @@ class CardProgress(threading.Thread):
         while True:
             event = event or self._events.get()  # an idle follower sleeps here
             sleep(_SECONDS_BETWEEN_REPORTS)
-            while event is not None and event.query():
-                reached, event = reached + 1, None if self._events.empty() else self._events.get()
+            try:
+                while event is not None and event.query():
+                    reached, event = reached + 1, None if self._events.empty() else self._events.get()
+            except RuntimeError:  # the card has failed, which the follower's next kernel reports
+                return
             self._store.set(self._key, str(reached))

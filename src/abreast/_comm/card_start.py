@@ -17,9 +17,10 @@ from abreast._base.words import tell
 from abreast._comm import instructions as code
 from abreast._comm.card_watch import CardWatch
 from abreast._comm.groups import Groups
-from abreast._comm.machine_advice import NO_ANSWER, CardFacts, on_unequal_cards, with_fix
+from abreast._comm.machine_advice import NO_ANSWER, CardFacts, is_missing_card, on_unequal_cards, with_fix
 from abreast._comm.stream import Exchange, FollowerLost, Stream
 
+_CHOSEN = "CUDA_VISIBLE_DEVICES"
 _STALLS_TO_CONNECT = 4  # NCCL takes a minute to explore a large machine
 
 
@@ -33,6 +34,12 @@ def start_cards(stream: Stream, groups: Groups, card: torch.device, variables: d
     except FollowerLost:
         _refuse(stream, stream.cause)
     for device, reply in zip(stream.devices, replies, strict=True):
+        if isinstance(reply, str) and _CHOSEN in variables and is_missing_card(reply):
+            _refuse(
+                stream,
+                f"the script sets {_CHOSEN}={variables[_CHOSEN]}, which leaves no card for follower {device}: "
+                "remove that line, or give a smaller -n",
+            )
         if isinstance(reply, str):
             _refuse(stream, with_fix(f"follower {device} cannot use its card", reply))
     cards = [CardFacts.of(card), *(CardFacts(*each) for each in replies)]

@@ -7,6 +7,7 @@ cause for the script's next operator to raise.
 import threading
 from time import sleep
 
+from abreast._comm.capture import Capture
 from abreast._comm.crew import STALL_VARIABLE
 from abreast._comm.groups import Groups
 from abreast._comm.stream import BUSY_STALLS, Stream
@@ -24,7 +25,11 @@ class CardWatch(threading.Thread):
     def run(self) -> None:
         stream = self._stream
         while stream.lost is None:
-            if (cause := self._trouble()) is not None and stream.lost is None:
+            try:
+                cause = self._trouble()
+            except RuntimeError:  # the lead's own card has failed, which CUDA will tell the script
+                return
+            if cause is not None and stream.lost is None:
                 stream.found_by_watch = cause
                 return self._groups.abort_cards()
             sleep(_SECONDS_BETWEEN_LOOKS)
@@ -38,10 +43,11 @@ class CardWatch(threading.Thread):
         if has_failed:
             return "a collective failed, and NCCL has printed why. NCCL_DEBUG=WARN makes it say more"
         self._seconds_stuck += _SECONDS_BETWEEN_LOOKS
-        while waiting and waiting[0][1].query():
-            waiting.popleft()
-            self._seconds_stuck = 0
-        if not waiting:
+        with Capture.cannot_begin:
+            while waiting and not Capture.is_under_way and waiting[0][1].query():
+                waiting.popleft()
+                self._seconds_stuck = 0
+        if not waiting or Capture.is_under_way:
             self._seconds_stuck = 0
         return self._hang(waiting[0][0]) if self._seconds_stuck > stream.stall_seconds else None
 

@@ -67,7 +67,9 @@ def can_watch(storage: UntypedStorage) -> bool:
 def record_of(whole: Tensor) -> Record:
     """It is empty if the storage may have been written since."""
     storage = whole.untyped_storage()
-    record = records.get(storage_id(storage))
+    record = records.get(address := storage_id(storage))
+    if record is not None and address in _only_read and not _torch.is_unwritten(whole):
+        _torch.watch_writes([whole])
     return record if record is not None and _torch.is_unwritten(whole) and storage.resizable() else {}
 
 
@@ -123,7 +125,7 @@ def forget_all() -> None:
 def forget_if_written(tensor: Tensor) -> None:
     """Whoever else makes a lazy clone must call this first, since that would hide an earlier write."""
     storage = _storage_of(tensor)
-    if storage is not None and storage_id(storage) in records and not _torch.is_unwritten(tensor):
+    if storage is not None and storage_id(storage) in records and not record_of(tensor):
         _forget(storage)
 
 
@@ -132,18 +134,31 @@ def _forget(storage: UntypedStorage) -> None:
         _torch.stop_watching(storage)
 
 
-@contextmanager
-def only_reading(wholes: Sequence[Tensor]) -> Iterator[None]:
-    """For someone else's kernel, which asks for the same pointer to read a weight as it would to write one."""
-    found = [(whole, record) for whole in wholes if (record := record_of(whole))]
-    addresses = {storage_id(whole.untyped_storage()) for whole in wholes} - _only_read
+def only_reading(wholes: Sequence[Tensor], kernel: Callable[..., T], /, *args: Any) -> T:
+    """Run a kernel that writes to none of these tensors, and keep the copies that they have or get meanwhile.
+
+    Many kernels ask for the same pointer to read a weight as they would to write one: cuDNN's recurrent ones, those of
+    SyncBatchNorm, and all of Triton's.
+    """
+    by_address = {storage_id(storage): each for each in wholes if (storage := _torch.plain_storage(each)) is not None}
+    for address, whole in by_address.items():
+        if address in records and not _torch.is_unwritten(whole) and not record_of(whole):
+            _forget(whole.untyped_storage())
+    added = by_address.keys() - _only_read
     try:
-        _only_read.update(addresses)
-        yield
+        _only_read.update(added)
+        result = kernel(*args)
     finally:
-        _only_read.difference_update(addresses)
-    intact = [whole for whole, record in found if records.get(storage_id(whole.untyped_storage())) is record]
-    _torch.watch_writes(whole for whole in intact if not _torch.is_unwritten(whole))
+        _only_read.difference_update(added)
+    if unmarked := [each for at, each in by_address.items() if at in records and not _torch.is_unwritten(each)]:
+        _torch.watch_writes(unmarked)
+    return result
+
+
+def only_entries(addresses: Sequence[int], key: Hashable, kind: type[T]) -> list[T] | None:
+    """What each of these storages' records has under this key, if that is of this kind and all that it has."""
+    found = [record.get(key) for record in map(records.get, addresses) if record is not None and len(record) == 2]
+    return cast(list[T], found) if len(found) == len(addresses) and set(map(type, found)) == {kind} else None
 
 
 def _storage_of(holder: Any) -> UntypedStorage | None:

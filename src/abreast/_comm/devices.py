@@ -2,14 +2,31 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
 
+from abreast._comm.parcels import with_memory
+
 if TYPE_CHECKING:
     from abreast._comm.followers import Followers
     from abreast._comm.instructions import Remote
+
+
+class Pooling(Protocol):
+    """A routine with an all-gather in its middle. Each device contributes `length` numbers of type `dtype`."""
+
+    length: int
+    dtype: torch.dtype
+
+    def followers_row(self, device: int, row: list[Any]) -> list[Any]:
+        """Make what a follower has been sent into its arguments."""
+
+    def contribution(self, device: int, /, *row: Any) -> Tensor: ...
+
+    def results(self, device: int, gathered: Tensor, /, *row: Any) -> list[Tensor]:
+        """`gathered` has a row for each device's contribution. That of a follower which has failed is zeros."""
 
 
 class Devices(ABC):
@@ -61,11 +78,19 @@ class Devices(ABC):
     def start(self, total: Callable[[], Tensor]) -> None:  # noqa: B027
         """Let a sum that `all_reduce` has prepared get under way."""
 
+    def remote_of(self, total: Callable[[], Tensor]) -> "Remote | None":
+        """What followers hold a finished sum under, if they have it too."""
+        return None
+
     def apart(
-        self, total: Callable[[], Tensor], home: torch.device, routine: Callable[..., Sequence[Tensor]], *row: Any
+        self,
+        total: Callable[[], Tensor],
+        summed: Tensor,
+        home: torch.device,
+        routine: Callable[..., Sequence[Tensor]],
+        *row: Any,
     ) -> Sequence[Tensor]:
-        """Wait for a sum, and return `routine(0, total, *row)`. Followers that have the sum do the same."""
-        summed = total()
+        """Return `routine(0, summed, *row)`, where `total` has given `summed`. Followers that have it do the same."""
         return routine(0, summed if summed.device == home else summed.to(home), *row)
 
     @abstractmethod
@@ -81,12 +106,29 @@ class Devices(ABC):
         pieces = [part.split(list(own)) for part, own in zip(parts, lengths, strict=True)]
         return [torch.cat([each[slot].to(part.device) for each in pieces]) for slot, part in enumerate(parts)], None
 
+    def run_pooling(
+        self, routine: Pooling, rows: Sequence[Sequence[Any]], followers_row: Sequence[Any], results: int
+    ) -> tuple[list[list[Tensor]], Sequence["Remote | None"]]:
+        """Run a routine on every device. Returns the results of each held device, and those that followers keep."""
+        own = [routine.contribution(device, *row) for device, row in zip(self.held, rows, strict=True)]
+        as_bytes = [with_memory(each).view(torch.uint8) for each in own]
+        gathered = torch.stack(list(self.all_gather(as_bytes, [len(as_bytes[0])] * self.count))).view(routine.dtype)
+        each_devices = zip(self.held, own, rows, strict=True)
+        made = [routine.results(device, gathered.to(like.device), *row) for device, like, row in each_devices]
+        return made, [None] * results
+
     def make(self, routine: Callable[..., Sequence[Tensor]], *row: object) -> "Remote | None":
         """Have each follower, if there are any, keep the one tensor that `routine(device, *row)` gives it."""
         return None
 
     def roll_call(self) -> None:  # noqa: B027
         """Raise any error that another device has met so far."""
+
+    def start_roll_call(self, undo: Callable[[], None]) -> None:  # noqa: B027
+        """Ask the other devices for their errors so far. If they have one, the next wait calls `undo` and raises it."""
+
+    def read_roll_calls(self) -> None:  # noqa: B027
+        """Wait for the answers to `start_roll_call`, and raise any error that they hold."""
 
     def place(self, home: torch.device, slot: int) -> torch.device:
         """Where the part in this slot of `held` lies, for a tensor that the script sees on `home`."""

@@ -19,13 +19,14 @@ from abreast._base.frames import user_line
 from abreast._base.order import ORDER
 from abreast._comm import copies
 from abreast._comm import instructions as code
+from abreast._comm.capture import Capture
 from abreast._comm.card_start import start_cards
-from abreast._comm.devices import Devices
+from abreast._comm.devices import Devices, Pooling
 from abreast._comm.groups import Groups, padded
 from abreast._comm.instructions import Fault, Remote
 from abreast._comm.mirrors import Mirrors
 from abreast._comm.parcels import pickled, with_memory
-from abreast._comm.stream import Exchange, Stream
+from abreast._comm.stream import Exchange, Stream, enter
 from abreast._comm.transfers import Joining, NarrowSum, Sharing, Sum, Swapping, Transfer, tensor_of
 from abreast._torch.settings import kernel_settings
 
@@ -34,7 +35,7 @@ Routine = Callable[..., Sequence[Tensor]]
 _AS_THEY_ARE = frozenset({int, float, bool, str, complex, type(None)})
 _CONSTANTS = frozenset({torch.dtype, torch.layout, torch.memory_format})
 # A script may set these before its first use of a card.
-_VARIABLES = ("PYTORCH_", "CUBLAS", "CUDNN_", "TORCH_", "NCCL_", "NVIDIA_TF32", "CUDA_LAUNCH", "TRITON_")
+_VARIABLES = ("PYTORCH_", "CUBLAS", "CUDNN_", "TORCH_", "NCCL_", "NVIDIA_TF32", "CUDA_", "TRITON_")
 _pickled_constant = functools.lru_cache(maxsize=None, typed=True)(pickled)
 
 
@@ -56,12 +57,13 @@ class Followers(Devices):
         self.shares_process = False  # with other work, as in a notebook, where the script sees every card
         self.are_alike = True  # whether a kernel gives the same bits on every device
         self.keep_gradients = True  # which is of use only if they repeat an optimizer's step
-        self.settings: object = None  # as the followers were last told
+        self.may_settings_have_changed = True
+        self._settings: object = None  # as the followers were last told
         self._halfway: list[weakref.ref[NarrowSum]] = []
         self._groups = groups
         self._process = os.getpid()
         self._environment = stream.crew.environment
-        self._routines: weakref.WeakKeyDictionary[Routine, Remote] = weakref.WeakKeyDictionary()
+        self._routines: weakref.WeakKeyDictionary[Routine | Pooling, Remote] = weakref.WeakKeyDictionary()
 
     @property
     def are_reachable(self) -> bool:
@@ -69,7 +71,8 @@ class Followers(Devices):
 
     @property
     def can_repeat(self) -> bool:
-        return self.are_alike and self.manner is tuple and self.stream.is_sound and self.are_reachable
+        is_free = self.manner is tuple and not Capture.is_under_way
+        return self.are_alike and is_free and self.stream.is_sound and self.are_reachable
 
     def can_cut(self, tensor: Tensor) -> bool:
         return tensor.is_cuda or (tensor.is_cpu and not self.shares_process)
@@ -84,30 +87,79 @@ class Followers(Devices):
         results: int = 0,
         written: Sequence[Remote | None] = (),
         then: Callable[[], Any] | None = None,
+        *,
+        names_line: bool = True,
     ) -> tuple[list[Remote], Any]:
         """Returns the followers' results, and that of `then`, which is the lead's own share of the work.
 
-        In the row, a `Remote` stands for what it holds, and a tensor for its mirror.
+        In the row, a `Remote` stands for what it holds, and a tensor for its mirror. A follower's error names the
+        user's line only with `names_line`, since finding that takes longer than launching a kernel.
         """
-        stream, held = self.stream, []  # type: ignore[var-annotated]
+        held: list[Remote] = []
         with ORDER:
-            self._refuse_forks()
-            self.send_settings()
-            defined = self._routines.get(routine) or self._routines.setdefault(routine, self.define(pickled(routine)))
-            arguments, remotes = self._arguments(row, held), [stream.remote() for _ in range(results)]
-            made, changed = [each.number for each in remotes], [each.number for each in written if each]
-            state = tuple(user_line()), torch.is_grad_enabled(), self.manner()
+            remotes, call = self._call(routine, row, results, held, written, names_line)
             try:
-                own = stream.put(code.RUN, defined.number, arguments, made, changed, *state, then=then or tuple)
+                own = self.stream.put(code.RUN, *call, then=then or tuple)
             except Exception:
-                stream.forgive(has_lead_failed=True)
+                self.stream.forgive(has_lead_failed=True)
                 raise
         return remotes, own
 
+    def run_pooling(
+        self, routine: Pooling, rows: Sequence[Sequence[Any]], followers_row: Sequence[Any], results: int
+    ) -> tuple[list[list[Tensor]], Sequence[Remote]]:
+        held: list[Remote] = []
+        with ORDER:
+            remotes, call = self._call(routine, followers_row, results, held, (), False)
+            try:
+                wholes = [each for each in followers_row if isinstance(each, Tensor)]
+                return [copies.only_reading(wholes, self._pool, routine, rows[0], call)], remotes
+            except Exception:
+                self.stream.forgive()
+                raise
+
+    def _pool(self, routine: Pooling, row: Sequence[Any], call: tuple[Any, ...]) -> list[Tensor]:
+        """The lead's own share. The followers hear of the call only once nothing can keep it from their all-gather."""
+        own = routine.contribution(0, *row)
+        start, gathered = self._groups.gather_rows(self._contribution(own))
+        form, started = (routine.length, str(routine.dtype)[6:], "cuda" if own.is_cuda else "cpu"), []  # type: ignore[var-annotated]
+        is_on_streams = self._groups.is_on_streams(gathered)
+        enter(self.stream, (code.RUN_POOLING, *form, *call), start, started, is_on_streams)
+        self.stream.wait_for(started, is_on_streams)
+        return routine.results(0, gathered if gathered.device == own.device else gathered.to(own.device), *row)
+
+    def _call(
+        self,
+        routine: Routine | Pooling,
+        row: Sequence[Any],
+        results: int,
+        held: list[Remote],
+        written: Sequence[Remote | None],
+        names_line: bool,
+    ) -> tuple[list[Remote], tuple[Any, ...]]:
+        """Returns the remotes of a call's results, and the call as an instruction has it."""
+        self._refuse_forks()
+        if self.may_settings_have_changed:
+            self.send_settings()
+        defined = self._routines.get(routine) or self._routines.setdefault(routine, self.define(pickled(routine)))
+        arguments, remotes = self._arguments(row, held), [self.stream.remote() for _ in range(results)]
+        made, changed = [each.number for each in remotes], [each.number for each in written if each]
+        line = tuple(user_line()) if names_line else None
+        return remotes, (defined.number, arguments, made, changed, line, torch.is_grad_enabled(), self.manner())
+
+    def doubt_settings(self) -> None:
+        """Have the settings that kernels read compared with the followers' before the next instruction."""
+        self.may_settings_have_changed = True
+
     def send_settings(self) -> None:
-        if (settings := kernel_settings()) != self.settings:
-            self.stream.put(code.SETTINGS, pickled(settings))
-            self.settings = settings
+        try:
+            self.may_settings_have_changed = False  # first, since another thread may change one meanwhile
+            if (settings := kernel_settings()) != self._settings:
+                self.stream.put(code.SETTINGS, pickled(settings))
+                self._settings = settings
+        except BaseException:
+            self.may_settings_have_changed = True
+            raise
 
     def make(self, routine: Routine, *row: Any) -> Remote:
         return self.run(routine, row, 1)[0][0]
@@ -134,6 +186,19 @@ class Followers(Devices):
         with ORDER:
             self._refuse_forks()
             Exchange(self.stream, code.ROLL_CALL, None).wait()
+
+    def start_roll_call(self, undo: Callable[[], None]) -> None:
+        with ORDER:
+            self._refuse_forks()
+            self.doubt_settings()  # C++ code can change them past every setter
+            roll_call = Exchange(self.stream, code.ROLL_CALL, None)
+            self.stream.unread_roll_calls.append((roll_call, undo))
+            roll_call.start()
+
+    def read_roll_calls(self) -> None:
+        with ORDER:
+            if self.stream.unread_roll_calls:
+                self.stream.unread_roll_calls[-1][0].wait()
 
     def fault_of(self, remote: Remote) -> Fault | None:
         """Why a follower has nothing under this number, if one has not."""
@@ -163,17 +228,23 @@ class Followers(Devices):
             each.go_on()
         total.start()
 
-    def apart(self, total: Callable[[], Tensor], home: torch.device, routine: Routine, *row: Any) -> Sequence[Tensor]:
+    def remote_of(self, total: Callable[[], Tensor]) -> Remote | None:
         assert isinstance(total, Transfer | NarrowSum)
-        results = super().apart(total, home, routine, *row)
-        if total.is_everywhere:
-            self.mirrors.adopt_results(results, self.run(routine, [total.remote, *row], len(results))[0])
+        return total.remote if total.is_everywhere else None
+
+    def apart(
+        self, total: Callable[[], Tensor], summed: Tensor, home: torch.device, routine: Routine, *row: Any
+    ) -> Sequence[Tensor]:
+        results = super().apart(total, summed, home, routine, *row)
+        if (remote := self.remote_of(total)) is not None:
+            self.mirrors.adopt_results(results, self.run(routine, [remote, *row], len(results), names_line=False)[0])
         return results
 
     def all_gather(
         self, parts: Sequence[Tensor], lengths: Sequence[int], remote: Remote | None = None
     ) -> Sequence[Tensor] | Tensor:
         self._refuse_forks()
+        self.doubt_settings()  # for a script that runs no backward
         own, longest = with_memory(parts[0]), max(lengths)
         instruction = code.GATHER, remote, longest, own.device.type
         if own.is_meta:

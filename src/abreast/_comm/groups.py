@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from abreast._base.simulated import Simulated
 from abreast._comm.card_progress import CardProgress, key_of_progress
 from abreast._comm.parcels import bytes_of
 from abreast._torch import collectives
@@ -24,12 +25,14 @@ LEAD = 0
 
 Start = Callable[[], Any]
 
+_LARGE_BYTES = 16 << 20  # NCCL chooses other algorithms, and more channels, than for small tensors
 # The lead notices a follower that has died or stalled, and may itself be suspended for as long as its user likes.
 _PATIENCE = datetime.timedelta(days=30)
 # Otherwise NCCL's watchdog would kill the lead, before the script could save its weights.
 _LEFT_TO_THE_LEAD = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",
 }
 
@@ -54,7 +57,10 @@ class Groups:
         self._progress: CardProgress | None = None
 
     def connect_cards(self, card: torch.device) -> None:
-        """NCCL connects at its first collective, and each pair of cards when it first needs to. This does all that."""
+        """NCCL connects each algorithm, and each pair of cards, when it first needs to. This makes it do all that.
+
+        Otherwise a link could fail, or its buffers find no room, in the middle of the first backward.
+        """
         torch.cuda.set_device(card)
         os.environ.update(_LEFT_TO_THE_LEAD)
         store = dist.PrefixStore("cuda", self._store)
@@ -67,9 +73,19 @@ class Groups:
             start().wait()
         if term.item() != self._count:
             raise RuntimeError("a sum came out wrong, as it can where peer access is broken")
+        if Simulated.current is None:  # a virtual card has nothing more to connect, and would count the memory
+            self._connect_for_large_tensors(card)
         if self._device != LEAD:
             self._progress = CardProgress(self._store, self._device)
             self._progress.start()
+
+    def _connect_for_large_tensors(self, card: torch.device) -> None:
+        share = _LARGE_BYTES // torch.float32.itemsize // self._count
+        large = torch.zeros(share * self._count, dtype=torch.float32, device=card)
+        self.sum(large, everywhere=True)().wait()
+        self.swap(large, [[share] * self._count] * self._count)[0]().wait()
+        self.join_shares(large[:share], share)[0]().wait()
+        torch.cuda.current_stream().synchronize()
 
     def collectives_reached(self, device: int) -> int:
         return int(self._store.get(key) if self._store.check([key := key_of_progress(device)]) else 0)
@@ -111,6 +127,12 @@ class Groups:
         """Also returns the flat tensor that will hold everyone's share, each padded to this length."""
         own, joined = padded(share, longest).view(torch.uint8), share.new_empty(longest * self._count)
         return collectives.gather_into(self._of(share), joined.view(torch.uint8), own), joined
+
+    def gather_rows(self, own: Tensor) -> tuple[Start, Tensor]:
+        """Also returns the matrix that will have every device's flat tensor as a row."""
+        rows = own.new_empty(self._count * own.shape[0])
+        gather = collectives.gather_now if self.is_on_streams(own) else collectives.gather_into
+        return gather(self._of(own), rows, own), rows.view(self._count, -1)
 
     def share_sum(self, term: Tensor) -> tuple[Start, Tensor]:
         """Likewise for the rows that add up to this device's share of the sum of everyone's flat term."""

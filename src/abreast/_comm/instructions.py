@@ -13,6 +13,7 @@ from typing import NamedTuple
     DEFINE,  # unpickle a routine
     SETTINGS,  # that kernels read
     RUN,  # a routine, on a row of arguments
+    RUN_POOLING,  # one with an all-gather in its middle. Nothing is answered.
     FILL,  # a piece of a CPU tensor, from the frame's payload
     CONNECT_CARDS,  # by a first collective
     BROADCAST,  # a card's tensor
@@ -27,7 +28,7 @@ from typing import NamedTuple
     JOIN_SHARES,
     SHARE_SUM,
     SWAP,
-) = range(19)
+) = range(20)
 
 # In a row, numbers, strings and lists stand for themselves. A tuple starts with one of these.
 HELD, MIRROR, INLINE, PICKLED = range(4)

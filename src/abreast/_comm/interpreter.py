@@ -6,6 +6,7 @@ goes on taking part in collectives, with zeros, and its next answer tells the le
 
 import functools
 import marshal
+import operator
 import os
 import pickle
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from abreast._base.errors import is_out_of_memory
 from abreast._base.frames import Line
 from abreast._base.geometry import flat, viewed
 from abreast._comm import instructions as code
+from abreast._comm.devices import Pooling
 from abreast._comm.groups import Groups, Start, padded
 from abreast._comm.instructions import Fault
 from abreast._comm.machine_advice import CardFacts
@@ -54,6 +56,7 @@ class Interpreter:
         self._device, self._count, self._groups, self._replies = device, count, groups, replies
         self._open_card, self._in_manner = open_card, in_manner
         self._untold: list[Fault] = []
+        self._pooled_zeros_for: Fault | None = None  # and so has left the lead's statistics incomplete
         self.unwritten: dict[int, Any] = {}  # what the latest routine failed to write to
         self._under_way: dict[int, Any] = {}  # collectives, by the number that they fill
         self._payload = memoryview(b"")
@@ -63,6 +66,7 @@ class Interpreter:
             code.DEFINE: self._define,
             code.SETTINGS: lambda settings: apply_kernel_settings(pickle.loads(settings)),
             code.RUN: self._run,
+            code.RUN_POOLING: self._run_pooling,
             code.FILL: self._fill,
             code.OPEN_CARDS: self._open_cards,
             code.CONNECT_CARDS: self._connect_cards,
@@ -140,20 +144,51 @@ class Interpreter:
         return arguments
 
     def _run(
-        self, number: int, arguments: list[Any], made: list[int], changed: list[int], line: Any, grad: bool, manner: Any
+        self,
+        number: int,
+        arguments: list[Any],
+        made: list[int],
+        changed: list[int],
+        line: Any,
+        grad: bool,
+        manner: Any,
+        run: Callable[..., Any] = operator.call,
     ) -> None:
         routine = self.table[number]
         self.unwritten.clear()
         if grad is not torch.is_grad_enabled():
             torch.set_grad_enabled(grad)
         try:
-            call = functools.partial(self._held(number), self._device, *self._row(arguments))
+            call = functools.partial(run, self._held(number), self._device, *self._row(arguments))
             results = self._in_manner(manner, call) if manner else call()
             self.table.update(zip(made, results, strict=True))
         except _Spoiled as spoiled:
             self.spoil(spoiled.fault, "", line, made, changed)
+        except CollectiveFailed:
+            raise
         except Exception as error:
             self.spoil(error, getattr(routine, "name", "a copy"), line, made, changed)
+
+    def _run_pooling(self, length: int, dtype: str, device_type: str, *call: Any) -> None:
+        has_gathered = False
+
+        def gather(own: Tensor) -> Tensor:
+            nonlocal has_gathered
+            start, gathered = self._groups.gather_rows(own)
+            has_gathered = True
+            if (work := self._start(start)) is not None:
+                self._wait(work)
+            return gathered
+
+        def run(routine: Pooling, device: int, *sent: Any) -> list[Tensor]:
+            row = routine.followers_row(device, list(sent))
+            return routine.results(device, gather(with_memory(routine.contribution(device, *row))), *row)
+
+        self._run(*call, run)  # type: ignore[call-arg]
+        if not has_gathered:
+            gather(torch.zeros(length, dtype=getattr(torch, dtype), device=device_type))
+            first_result = call[2][0]
+            self._pooled_zeros_for = self._pooled_zeros_for or self.table[first_result]
 
     def spoil(self, cause: Exception | Fault, doing: str, line: Any, made: list[int], changed: list[int]) -> None:
         fault = cause if isinstance(cause, Fault) else self._fault(cause, doing, line)
@@ -163,6 +198,7 @@ class Interpreter:
     def _forgive(self, has_lead_failed: bool) -> None:
         """An operator that fails leaves what it was writing to usable, if the script knows."""
         self._untold.clear()
+        self._pooled_zeros_for = None
         if has_lead_failed:
             self.table.update({number: held for number, held in self.unwritten.items() if number in self.table})
         self.unwritten.clear()
@@ -214,7 +250,7 @@ class Interpreter:
     def _answer(self, exchange: int, spoiled_by: Fault | None, payload: Any = b"") -> None:
         # Running out of memory has done no harm if nobody wants the result: the script may have skipped that batch.
         untold = (each for each in self._untold if not _is_for_memory(each) or self._spoils_something(each))
-        fault = spoiled_by or next(untold, None)
+        fault = spoiled_by or next(untold, self._pooled_zeros_for)
         self._untold.clear()
         answer = code.ANSWER, exchange, self._device, fault and tuple(fault), spoiled_by is not None
         self._replies.put(marshal.dumps(answer), payload)

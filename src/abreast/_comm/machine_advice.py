@@ -1,21 +1,25 @@
 """CUDA and NCCL report a machine's troubles in their own terms, if at all. Here each gets its cause and its fix."""
 
 import ctypes
+import os
+import shlex
 import shutil
 from contextlib import suppress
 from typing import NamedTuple
 
 import torch
 
+from abreast._base.frames import printable
 from abreast._base.words import amount
+from abreast._ops.costs.allocator import ALLOCATOR_VARIABLES
 
 _CHOOSE = "choose other cards with CUDA_VISIBLE_DEVICES"
 _WITHOUT_PEERS = "set NCCL_P2P_DISABLE=1, since cards that cannot reach each other's memory are the usual cause"
+_NOT_THERE = "invalid device", "no cuda"
 _FIXES = {
     "busy or unavailable": f"another process has that card to itself, so end that process, or {_CHOOSE}",
     "out of memory": f"other processes have filled that card, so end them, or {_CHOOSE}",
-    "invalid device": f"that card is not there, so give a smaller -n, or {_CHOOSE}",
-    "no cuda": f"that card is not there, so give a smaller -n, or {_CHOOSE}",
+    **dict.fromkeys(_NOT_THERE, f"that card is not there, so give a smaller -n, or {_CHOOSE}"),
     "no kernel image": f"this build of torch has no kernels for that card, so install another, or {_CHOOSE}",
     "driver": "the NVIDIA driver is too old for this build of torch, so update it, or install a build for its CUDA",
     "/dev/shm": "/dev/shm is too small for NCCL, so enlarge it (docker run --shm-size=8g), or set NCCL_SHM_DISABLE=1",
@@ -42,6 +46,22 @@ def with_fix(trouble: str, error: object) -> str:
     """One sentence. Where the error is not a known one, it is quoted."""
     fix = next((fix for sign, fix in _FIXES.items() if sign in str(error).lower()), None)
     return f"{trouble}: {fix or ' '.join(str(error).split())}"
+
+
+def is_missing_card(error: str) -> bool:
+    return any(sign in error.lower() for sign in _NOT_THERE)
+
+
+def on_late_allocator(error: BaseException) -> str | None:
+    """Torch chooses its allocator as it is loaded, and under `abreast run` that is before the script's first line."""
+    if "Allocator backend parsed at runtime" not in str(error):
+        return None
+    name = next(filter(os.environ.get, ALLOCATOR_VARIABLES), ALLOCATOR_VARIABLES[0])
+    setting = printable(shlex.quote(os.environ.get(name, "")))
+    return (
+        "abreast: the script chooses the allocator's backend, but torch was loaded before it started. "
+        f"Set that on the command line: {name}={setting} abreast run ..."
+    )
 
 
 def on_unequal_cards(cards: list[CardFacts]) -> str | None:

@@ -8,8 +8,9 @@ A mirror is *entire* if it holds all of a storage, as a weight's does. Only thos
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from math import inf
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +30,6 @@ from abreast._ops.rules.entries import is_weight
 
 CHECK_VARIABLE = "ABREAST_CHECK_MIRRORS"
 MOST_INLINE_BYTES = 1 << 10  # below which sending costs less than watching
-_LEAST_DERIVED_BYTES = 1 << 16
 _MOST_SOURCES = 8  # times the bytes of what is derived from them
 
 
@@ -39,17 +39,21 @@ class Mirrors:
     def __init__(self, stream: Stream, groups: Groups, on_home_card: Callable[[Tensor], Tensor]) -> None:
         self.are_checked = is_switched_on(CHECK_VARIABLE)
         self.sent_bytes = 0
-        self._layers: WeakSet[nn.Module] = WeakSet()
+        self._unsent_bytes: WeakKeyDictionary[nn.Module, float] = WeakKeyDictionary()  # of what each layer holds
         self._stream, self._groups, self._on_home_card = stream, groups, on_home_card
 
     def argument(self, whole: Tensor, held: list[Remote]) -> tuple[Any, ...]:
         """What stands for a whole tensor in a row. `held` gets what must last until the row has been sent."""
-        wanted, dtype = whole.requires_grad, str(whole.dtype)[6:]
+        wanted, dtype = whole.requires_grad, _name_of(whole.dtype)
         whole = with_memory(whole)
         size, stride, offset = window = Window.of(whole)
         if whole.is_meta or 0 in size:
             return code.INLINE, b"", whole.device.type, dtype, size, stride, wanted
-        has_entire = not is_lazy(whole) and self.has_entire(whole)
+        remote = None if is_lazy(whole) else copies.record_of(whole).get(self)
+        if type(remote) is Remote and not self.are_checked:  # as a weight is in all but its first step
+            held.append(remote)
+            return code.MIRROR, remote.number, dtype, (size, stride, offset), wanted
+        has_entire = remote is not None
         if not has_entire and goes_inline(whole):
             memory, size, stride = parcel_of(whole)
             return code.INLINE, bytes(bytes_of(memory)), "cpu", dtype, size, stride, wanted
@@ -76,7 +80,7 @@ class Mirrors:
             copies.forget_if_written(whole)  # which makes room
             found = self.send(all_of(whole))
             copies.watch([whole])[0][self] = found
-            if whole.nbytes >= _LEAST_DERIVED_BYTES and not is_weight(whole):
+            if not is_weight(whole):
                 self._send_sources(whole)
         elif type(found) is not Remote:
             found = record[self] = found()
@@ -88,11 +92,12 @@ class Mirrors:
     def _send_sources(self, derived: Tensor) -> None:
         """A cast, normalised or dequantised weight can be repeated, once the followers have what its layer holds."""
         layer = _running_module()
-        if layer is None or layer in self._layers:
+        if layer is None or self._unsent_bytes.get(layer, 0) > _MOST_SOURCES * derived.nbytes:
             return
-        self._layers.add(layer)
         held = [each for each in (*layer.parameters(), *layer.buffers()) if each.device == derived.device]
-        if sum(each.nbytes for each in held if each.layout is torch.strided) <= _MOST_SOURCES * derived.nbytes:
+        self._unsent_bytes[layer] = sum(each.nbytes for each in held if each.layout is torch.strided)
+        if self._unsent_bytes[layer] <= _MOST_SOURCES * derived.nbytes:
+            self._unsent_bytes[layer] = inf  # once is enough
             for source in held:
                 if (storage := _torch.plain_storage(source)) and storage.nbytes() and copies.can_watch(storage):
                     self.entire(source)
@@ -191,6 +196,11 @@ class Mirrors:
             stream.wait_for(started, is_on_streams)
 
         return finish
+
+
+@functools.cache
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _running_module() -> nn.Module | None:

@@ -24,6 +24,7 @@ from abreast._comm.instructions import Fault, Pulse, Remote
 from abreast._comm.machine_advice import with_fix
 from abreast._comm.ring import MOST_BYTES, doze, spinning
 from abreast._torch import outside_dispatch_modes
+from abreast._torch.cuda_runtime import current_stream
 
 BUSY_STALLS = 20  # a follower that computes is given this many times as long
 _GLANCE_SECONDS, _PULSE_SECONDS = 0.05, 0.5
@@ -46,6 +47,7 @@ class Stream:
         self.cause = ""  # the first sentence of that
         self.exchanges: dict[int, weakref.ref[Exchange]] = {}
         self.forgiven_until = 0
+        self.unread_roll_calls: deque[tuple[Exchange, Callable[[], None]]] = deque()  # each with what undoes later work
         self.found_by_watch: str | None = None  # a cause that the script has yet to be told
         self.unfinished: list[Any] = []  # gloo's collectives
         self.card: torch.device | None = None  # the lead's own, once one is in use
@@ -92,6 +94,7 @@ class Stream:
         """The script is about to hear of one error. Those of the same step must not make it skip a later one."""
         if self.is_sound:
             self.forgiven_until = next(self.numbers)
+            self.unread_roll_calls.clear()
             self.put(code.FORGIVE, has_lead_failed)
             copies.forget_all()  # a follower may have had no room for a mirror
 
@@ -118,13 +121,15 @@ class Stream:
             if not work.is_completed():
                 self.keep_watch()
         try:
-            work.wait()
+            if work is not None:  # or it runs on the current stream
+                work.wait()
         except RuntimeError as error:
             failure = str(error)
         else:
-            if is_on_streams:
-                self.awaited_on_cards.append((number, torch.cuda.current_stream(self.card).record_event()))
-            self.unfinished[:] = [each for each in self.unfinished if not each.is_completed()]
+            if is_on_streams and self.card is not None:
+                self.awaited_on_cards.append((number, current_stream(self.card.index).record_event()))
+            if self.unfinished:
+                self.unfinished[:] = [each for each in self.unfinished if not each.is_completed()]
             return
         self.collective_failed(failure)
 
@@ -262,8 +267,12 @@ class Exchange:
     def spoiled_by(self) -> Fault | None:
         """Wait for the answers alone, and raise nothing that they hold."""
         self.start()
-        self._stream.wait_until(lambda: len(self.answers) == len(self._stream.devices))
+        if not self._is_answered():
+            self._stream.wait_until(self._is_answered)
         return next((fault for _, (fault, spoils, _) in sorted(self.answers.items()) if spoils), None)
+
+    def _is_answered(self) -> bool:
+        return len(self.answers) == len(self._stream.devices)
 
     def wait(self) -> list[bytearray]:
         """Returns each follower's payload."""
@@ -276,6 +285,12 @@ class Exchange:
         """Wait for the answers alone, and raise any error that they hold."""
         stream, fault = self._stream, self.spoiled_by()
         answers = [answer for _, answer in sorted(self.answers.items())]
+        # Answers come in order, so the errors of these are older.
+        while stream.unread_roll_calls and stream.unread_roll_calls[0][0]._is_answered():
+            roll_call, undo = stream.unread_roll_calls.popleft()
+            if earlier := next((each for _, (each, _, _) in sorted(roll_call.answers.items()) if each), None):
+                fault = earlier
+                undo()
         if fault is None and self._number > stream.forgiven_until:
             fault = next((fault for fault, _, _ in answers if fault is not None), None)
         if fault is not None:

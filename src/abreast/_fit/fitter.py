@@ -189,8 +189,8 @@ class Fitter:
             return function(*args, **kwargs)
 
     def _is_watched(self) -> bool:
-        """A tracer, or someone else's dispatch mode, must meet each operator once and in its turn."""
-        if torch.jit.is_tracing() or _torch.is_faking():
+        """A tracer, a CUDA graph or someone else's dispatch mode, must meet each operator once and in its turn."""
+        if torch.jit.is_tracing() or _torch.is_faking() or _is_capturing():
             return True
         if (mode := modes.foreign_mode()) is not None and not self._has_told_mode:
             self._has_told_mode = True
@@ -322,6 +322,10 @@ class Fitter:
 def fitting(fit: Fit | None, ranks: int = 1) -> AbstractContextManager[object]:
     """For a whole script. `ranks` share this machine."""
     return nullcontext() if fit is None else Fitter(fit, ranks=ranks).active()
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _traced_as_plain(dynamo: object) -> Iterator[AbstractContextManager[None]]:

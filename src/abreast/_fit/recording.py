@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
+from abreast._base.caches import MOST_PLANS, RecentlyUsed
 from abreast._base.geometry import Window
 from abreast._base.order import ORDER
 from abreast._base.trees import leaves, mapped
@@ -32,8 +33,7 @@ from abreast._split.layout import Element
 from abreast._split.wrapper import is_ordinary
 from abreast._torch import modes
 
-_MOST_DESCRIPTIONS = 16384
-_described: dict[Hashable, Any] = {}
+_described: RecentlyUsed[tuple[Any]] = RecentlyUsed(MOST_PLANS)  # in a tuple, since one may be None
 _FILLS = {"empty": None, "zeros": 0, "ones": 1, "full": "fill_value"}
 _FACTORIES = {
     packet: fill for name, fill in _FILLS.items() for packet in named(f"{name}_like new_{name} new_{name}_strided")
@@ -88,7 +88,9 @@ def _open_cell(tensor: object) -> Cell | None:
 
 
 def record(graph: Steps, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if kwargs.get("device") not in (None, graph.device) or kwargs.get("pin_memory") or _is_sparse(kwargs):
+    # A follower is told only the type of a device, since it has one card.
+    is_here = kwargs.get("device") in (None, graph.device, torch.device(graph.device.type))
+    if not is_here or kwargs.get("pin_memory") or _is_sparse(kwargs):
         return _run_now(operator, args, kwargs, None)
     if (spelled := _spelled(graph, operator, args, kwargs)) is not NotImplemented:
         return spelled
@@ -236,11 +238,7 @@ def _tensor_key(tensor: Tensor) -> Hashable:
 def _cached(operator: Operator, args: Any, kwargs: Mapping[str, Any], extra: Any, make: Callable[[Any], Any]) -> Any:
     description = key_of(operator.op, args, kwargs, _tensor_key)
     key = description, extra
-    if key not in _described:
-        if len(_described) >= _MOST_DESCRIPTIONS:
-            _described.clear()
-        _described[key] = make(description)
-    return _described[key]
+    return (_described.find(key) or _described.keep(key, (make(description),)))[0]
 
 
 def _work(graph: Steps, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Work | None:

@@ -1,7 +1,7 @@
 """The steps of BatchNorm between its collectives. On cards each is one of `nn.SyncBatchNorm`'s fused kernels.
 
 Those exist for CUDA only, so each step also has a form in kernels that every device has. Statistics are in float32 or
-better, and have one row for each device until they are pooled.
+better. What a device contributes to a collective is flat.
 """
 
 import torch
@@ -18,13 +18,24 @@ def _dense(x: Tensor) -> Tensor:
     return x if x.is_contiguous() or x.movedim(1, -1).is_contiguous() else x.contiguous()
 
 
+def _taken_apart(each: Tensor) -> tuple[Tensor, ...]:
+    """The means, spreads and counts in the devices' `moments`, which are the rows of `each`."""
+    channels = each.shape[1] // 2
+    return each.split_with_sizes([channels, channels, 1], 1)
+
+
+def _update(running: Tensor, updated: Tensor, is_complete: Tensor) -> None:
+    """A follower that has failed contributes zeros. The script hears of that only later, so the card must decide."""
+    torch.where(is_complete, updated if updated.dtype is running.dtype else updated.to(running), running, out=running)
+
+
 def _with_count(x: Tensor, mean: Tensor, spread: Tensor) -> Tensor:
-    return torch.cat([torch.full_like(mean, x.numel() // x.shape[1]), mean, spread]).view(1, 3, -1)
+    return torch.cat([mean, spread, mean.new_full([1], x.numel() // x.shape[1])])
 
 
 @own_operator("(Tensor x, float eps) -> Tensor")
 def moments(x: Tensor, eps: float) -> Tensor:
-    """Count, mean and variance, by channel."""
+    """Each channel's mean, then each channel's variance, and then the number of positions."""
     # Running statistics of the wider type make the kernel keep that type for half-precision input.
     unused = (None, None) if x.itemsize >= 4 else x.new_zeros(2, x.shape[1], dtype=torch.float32).unbind()
     return _with_count(x, *torch.batch_norm_update_stats(x, unused[0], unused[1], 0.0))
@@ -44,13 +55,13 @@ def pooled(
 
     Variances are pooled about the common mean. Sums of squares would cancel where the mean is large.
     """
-    counts, own_means, own_variances = each.unbind(1)
+    own_means, own_variances, counts = _taken_apart(each)
     count = counts.sum(0)
     mean = (counts * own_means).sum(0).div_(count)
     squares = (own_means - mean).square_().add_(own_variances).mul_(counts).sum(0)
     if means is not None and variances is not None:
         for running, new in ((means, mean), (variances, squares / (count - 1))):
-            running.copy_(_wide(running).lerp(new, momentum))
+            _update(running, _wide(running).lerp(new, momentum), counts.all())
     return mean, squares.div_(count).add_(eps).rsqrt_()
 
 
@@ -58,14 +69,16 @@ def pooled(
 def fused_pooled(
     each: Tensor, means: Tensor | None, variances: Tensor | None, momentum: float, eps: float
 ) -> tuple[Tensor, Tensor]:
+    own_means, own_invstds, counts = _taken_apart(each)
     # The kernel takes the counts in the running statistics' type, and half precision could not hold them.
-    given = [None if running is None else running.to(each.dtype) for running in (means, variances)]
-    result: tuple[Tensor, Tensor] = aten.batch_norm_gather_stats_with_counts.default(
-        each, each[:, 1], each[:, 2], *given, momentum, eps, each[:, 0, 0]
+    updated = [None if running is None else running.to(each.dtype, copy=True) for running in (means, variances)]
+    result = torch.batch_norm_gather_stats_with_counts(
+        each, own_means, own_invstds, updated[0], updated[1], momentum, eps, counts.squeeze(1)
     )
-    for running, updated in zip((means, variances), given, strict=True):
-        if running is not None and updated is not None and running is not updated:
-            running.copy_(updated)
+    if means is not None and variances is not None:
+        is_complete = counts.all()
+        for running, new in zip((means, variances), updated, strict=True):
+            _update(running, new, is_complete)  # type: ignore[arg-type]
     return result
 
 
@@ -89,20 +102,13 @@ def gradient_sums(x: Tensor, grad: Tensor, weight: Tensor | None, mean: Tensor, 
     ones = torch.ones_like(mean := _wide(mean))
     arguments = grad, x, ones, None, None, mean, ones, True, 0.0, [False, True, True]
     _, products, total = aten.native_batch_norm_backward.default(*arguments)
-    return torch.cat([total, products]).view(1, 2, -1)
+    return torch.cat([total, products])
 
 
 @on_cards(gradient_sums)
 def fused_gradient_sums(x: Tensor, grad: Tensor, weight: Tensor | None, mean: Tensor, invstd: Tensor) -> Tensor:
     sums = torch.batch_norm_backward_reduce(_dense(grad), _dense(x), mean, invstd, weight, True, False, False)
-    return torch.cat(sums[:2]).view(1, 2, -1)
-
-
-@own_operator("(Tensor each, Tensor invstd, ScalarType dtype) -> (Tensor, Tensor, Tensor)")
-def pooled_gradients(each: Tensor, invstd: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """The whole batch's sums, and the gradients of the weight and of the bias."""
-    total, products = (sums := each.sum(0)).unbind()
-    return sums, (products * invstd).to(dtype), total.to(dtype, copy=True)
+    return torch.cat(sums[:2])
 
 
 @own_operator("(Tensor x, Tensor grad, Tensor? weight, Tensor mean, Tensor invstd, Tensor sums, int count) -> Tensor")
@@ -111,7 +117,7 @@ def input_gradient(
 ) -> Tensor:
     invstd = _wide(invstd)
     scale = invstd if weight is None else invstd * weight
-    shift, slope = (sums * scale).mul_(-1 / count).unbind()
+    shift, slope = (sums.view(2, -1) * scale).mul_(-1 / count).unbind()
     result = _affine(x, _wide(mean), slope.mul_(invstd).mul_(invstd), shift)
     return result.addcmul_(grad, scale.view(-1, *[1] * (x.dim() - 2)))
 
@@ -120,5 +126,6 @@ def input_gradient(
 def fused_input_gradient(
     x: Tensor, grad: Tensor, weight: Tensor | None, mean: Tensor, invstd: Tensor, sums: Tensor, count: int
 ) -> Tensor:
-    counts, wide = x.new_full([1], count, dtype=torch.int32), None if weight is None else weight.to(mean.dtype)
-    return torch.batch_norm_backward_elemt(_dense(grad), _dense(x), mean, invstd, wide, sums[0], sums[1], counts)
+    counts, wide = x.new_full([1], count, dtype=torch.int32), None if weight is None else _wide(weight)
+    total, products = sums.chunk(2)
+    return torch.batch_norm_backward_elemt(_dense(grad), _dense(x), mean, invstd, wide, total, products, counts)

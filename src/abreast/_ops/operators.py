@@ -8,6 +8,7 @@ import torch
 
 from abreast import _torch
 from abreast._torch import OpOverload
+from abreast._torch.redispatching import count_of_dispatch_modes
 
 aten: Any = torch.ops.aten
 
@@ -114,6 +115,7 @@ def bound(kernel: Callable[..., Any], row: Sequence[Any], keywords: Sequence[str
 
 
 _library = torch.library.Library("abreast", "DEF")
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 ON_CARDS: dict[Any, Callable[..., Any]] = {}
 
 
@@ -123,7 +125,9 @@ def own_operator(signature: str) -> Callable[[Callable[..., Any]], Any]:
     def define(function: Callable[..., Any]) -> Any:
         _library.define(function.__name__ + signature)
         _library.impl(function.__name__, function, "CompositeExplicitAutograd")
-        return getattr(torch.ops.abreast, function.__name__).default
+        op = getattr(torch.ops.abreast, function.__name__).default
+        _FUNCTIONS[op] = function
+        return op
 
     return define
 
@@ -137,3 +141,10 @@ def on_cards(op: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         return function
 
     return register
+
+
+def kernel_for(op: Any, like: torch.Tensor) -> Callable[..., Any]:
+    """What runs one of our own operators on tensors like this one. Unless someone must see the call, it is not made."""
+    if type(like) is not torch.Tensor or count_of_dispatch_modes():
+        return _torch.kernel(op)
+    return ON_CARDS[op] if like.is_cuda else _FUNCTIONS[op]

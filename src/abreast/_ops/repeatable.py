@@ -10,7 +10,6 @@ import torch
 
 from abreast import _torch
 from abreast._base.words import words
-from abreast._ops.batch_norm_kernels import pooled, pooled_gradients
 from abreast._ops.operators import aten, operator_of
 
 # Each with its twins that work in place, and on lists.
@@ -25,11 +24,12 @@ _NAMES = words("""
 
 
 @functools.cache
-def repeatable() -> list[Any]:
+def repeatable() -> dict[Any, bool]:
+    """With each operator, whether it is a factory. Torch's bindings call those beneath autograd, as a kernel would."""
     names = (twin for name in sorted(_NAMES) for twin in (name, f"{name}_", f"_foreach_{name}", f"_foreach_{name}_"))
     packets = filter(None, (getattr(aten, name, None) for name in names))
     overloads = (getattr(packet, overload) for packet in packets for overload in packet.overloads())
-    return [*filter(_is_kernel, overloads), pooled, pooled_gradients]
+    return {op: op.overloadpacket.__name__.endswith("_like") for op in overloads if _is_kernel(op)}
 
 
 def _is_kernel(op: Any) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 
 from abreast._base.errors import Interrupted, is_out_of_memory
+from abreast._comm.machine_advice import on_late_allocator
 from abreast._run.execution import Ending, become_bare_python, exit_status
 from abreast._run.job import Program
 from abreast._run.started_scripts import execute_here
@@ -48,7 +49,7 @@ def host(
             followers.roll_call()  # an error in what the script never read would have stopped it on one device
         ending.status = 0
     except BaseException as error:
-        if advice := advice_for(error):
+        if advice := advice_for(error) or on_late_allocator(error):
             error.add_note(advice)
         ending.status, has_run_out = exit_status(error), is_out_of_memory(error)
         if type(error) is KeyboardInterrupt:

@@ -19,6 +19,7 @@ from abreast._run.follower import Abilities, Setup
 from abreast._run.job import Job
 from abreast._run.launch import network_variables
 from abreast._run.rendezvous import Meeting, alone
+from abreast._torch.settings import after_each_setter
 
 _SECONDS_FOR_OTHER_THREADS = 5
 
@@ -34,7 +35,8 @@ def followers_of(job: Job, crew: Crew, meeting: Meeting | None, ending: Ending) 
         theirs = [Abilities(*json.loads(meeting.store.get(f"ready-{device}"))) for device in stream.devices]
         followers.have_extension = all(each.extension == own.extension for each in theirs)
         followers.are_alike = bool(job.cards) or all(each.cpu_kernels == own.cpu_kernels for each in theirs)
-        with patched(followers, outlet=None):  # it would keep them for ever
+        # The outlet would keep them for ever.
+        with patched(followers, outlet=None), after_each_setter(followers.doubt_settings):
             yield followers
     finally:
         if os.getpid() == process:

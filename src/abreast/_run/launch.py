@@ -76,6 +76,8 @@ def start_crew(
         )
     environment = network_variables(address, has_nodes=len(counts) > 1)
     environment["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS") or str(threads_for_each(len(own)))
+    # C++ prints its own warnings where no Python binding has called it, and the lead's kernels give the same.
+    environment["TORCH_CPP_LOG_LEVEL"] = os.environ.get("TORCH_CPP_LOG_LEVEL") or "ERROR"
     try:
         return Crew(members, environment)
     except OSError as error:

@@ -1,6 +1,5 @@
 """A script orders its own work between CUDA streams. Gathers and sums are ours, so we order those."""
 
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,21 +8,12 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._base.trees import tensors_in
-from abreast._torch.cuda_runtime import current_raw_stream
+from abreast._torch.cuda_runtime import current_raw_stream, current_stream
 
 
 def stream_of(tensor: Tensor) -> Any:
     """The stream on which work on this tensor is now issued, or None on the CPU."""
-    if not tensor.is_cuda:
-        return None
-    card = tensor.get_device()
-    return _current_stream(card, current_raw_stream(card), torch.cuda.Stream)
-
-
-@functools.lru_cache(maxsize=256)
-def _current_stream(card: int, raw: int, kind: type) -> Any:
-    """Asking torch takes as long as launching a kernel. The class tells virtual cards from real ones."""
-    return torch.cuda.current_stream(card)
+    return current_stream(tensor.get_device()) if tensor.is_cuda else None
 
 
 def follow(stream: Any, tensor: Tensor) -> None:

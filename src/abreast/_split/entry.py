@@ -14,8 +14,11 @@ from torch import Tensor, nn
 
 from abreast import _torch
 from abreast._base.geometry import Cut
+from abreast._base.patching import patched
 from abreast._base.simulated import seeing_cards
 from abreast._base.trees import tensors_in
+from abreast._comm import copies
+from abreast._comm.capture import Capture
 from abreast._ops.operators import Call, Operator, operator_of
 from abreast._ops.rules.entries import ADDING_PRODUCTS, ENTRIES, WRITING_PRODUCTS, Entry, WeightUse, is_weight
 from abreast._ops.rules.recurrent import with_dropout_between
@@ -110,7 +113,7 @@ def _handler(session_for: SessionFor, operator: Operator, entry: Entry) -> Calla
         count_work(session, operator, entry, args, result, reason)
         if (helper := extension_for(session.devices)) is not None and isinstance(_first(result), SplitTensor):
             never_cuts = reason in (None, Reason.NO_WEIGHT) and all(map(is_, row, args))
-            if never_cuts and run in (_plainly, _recurrent):
+            if never_cuts and (run is _plainly or (run is _recurrent and not row[0].is_cuda)):
                 helper.learn_entry(operator.op, session, entry.work(result, *args), entry.has_dropout)
         return result
 
@@ -128,10 +131,15 @@ def _recurrent(session: "Session", operator: Operator, row: list[Any], kwargs: d
     at, why = operator.names.index("params"), Why(operator.name, Reason.LEAVES_TORCH)
     row[at] = [whole_copy(each, why) if isinstance(each, SplitTensor) else each for each in row[at]]
     call = Call(operator, row, kwargs)
+
+    def again(params: Sequence[Tensor], **changes: Any) -> Any:
+        with patched(session.thread, recurrent_weights=params):
+            return call.again(params=params, **changes)
+
     draws = call.train and call.dropout and call.num_layers > 1
     if draws and is_split(row[0]) and not session.same_dropout:
-        return with_dropout_between(call)
-    return operator.kernel(*row)
+        return copies.only_reading(row[at], with_dropout_between, call, again)
+    return copies.only_reading(row[at], again, row[at])
 
 
 def _first(result: Any) -> Any:
@@ -146,7 +154,8 @@ def count_work(
         return
     if not isinstance(first, SplitTensor):
         was_split = any(isinstance(each, SplitTensor) for each in args)
-        session.tally.ran_whole(Why(operator.name, Reason.MIXES_ROWS if was_split or not reason else reason), work)
+        reason = Reason.CAPTURED if Capture.is_under_way else Reason.MIXES_ROWS if was_split or not reason else reason
+        session.tally.ran_whole(Why(operator.name, reason), work)
         return
     session.tally.ran_split(work)
     if isinstance(first.split_storage, RowStorage) and first.split_storage.origin is not None:
@@ -158,6 +167,8 @@ def cut_input(session: "Session", operator: Operator, weight_use: WeightUse, row
     place = Place(weight_use.position, weight_use.within)
     x = place.get(row)
     axis = x.split_layout.axis if isinstance(x, SplitTensor) and x.split_layout.session is session else None
+    if Capture.is_under_way:
+        return Reason.CAPTURED
     if is_in_sample(x) and x.split_layout.session is session and not weight_use.along:
         is_wrong = axis is not None and axis not in (*weight_use.axes, *weight_use.sample_axes)
         if is_wrong and (axis := _sample_axis(session, x, weight_use)) is not None and not _is_traced():
@@ -198,7 +209,8 @@ def _sample_axis(session: "Session", x: Tensor, weight_use: WeightUse) -> int | 
 
 
 def _is_traced() -> bool:
-    return _torch.transforms_are_active() or torch.jit.is_tracing() or torch.compiler.is_compiling()
+    is_recorded = torch.jit.is_tracing() or torch.compiler.is_compiling() or Capture.is_under_way
+    return is_recorded or _torch.transforms_are_active()
 
 
 def cut_at(session: "Session", site: Site, x: Tensor, axis: int) -> Tensor:

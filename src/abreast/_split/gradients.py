@@ -5,19 +5,21 @@ answer: it starts the all-reduces early, and spares the optimizer the cost of sp
 that it accumulates over several backward passes, the sums stay pending until the last.
 """
 
+import functools
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
-from itertools import groupby
+from itertools import islice
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from abreast import _torch
-from abreast._base.dtypes import summed_as
 from abreast._base.order import ORDER
 from abreast._comm.devices import Devices
 from abreast._ops.operators import Operator, aten
 from abreast._split.accumulation import Accumulation
+from abreast._split.buckets import LastingBuckets
 from abreast._split.plans.operands import Plan
 from abreast._split.plans.sums import is_pending
 from abreast._split.storage import Reduction, RowStorage, SumStorage
@@ -27,10 +29,10 @@ from abreast._split.wrapper import SetAside
 
 BUCKET_BYTES = 8 << 20
 ALONE_BYTES = 4 << 20  # a gradient this large is reduced where it lies, and not copied into a bucket
+_FACTOR_ON_CARDS = 3  # for both. A card copies a whole bucket in less time than the host takes to start a collective.
 
 # Autograd stores a gradient with one of these.
 _STORES = (aten.detach, aten.clone, aten.copy_, aten.add_, aten.add)
-_MADE_PLAIN = (SumStorage, RowStorage)  # a weight's gradient may also be sharded
 _WHY = Why("backward", Reason.GRADIENT)
 
 
@@ -42,24 +44,14 @@ class Shares(Protocol):
     def early(self, gradient: Tensor) -> Tensor | None: ...
 
 
-class _Bucket:
-    def __init__(self) -> None:
-        self.sums: dict[SumStorage, None] = {}
-        self.nbytes = 0
-
-    def start(self) -> None:
-        # A hook may have read some, and a later pass may have widened others.
-        still_open = [storage for storage in self.sums if storage.is_open]
-        for _, sums in groupby(still_open, lambda storage: storage.parts[0].dtype):
-            Reduction(list(sums), of_gradients=True)
-
-
 class Gradients:
     def __init__(self, devices: Devices, after_step_by_hand: Callable[[], None]) -> None:
         self._devices, self._after_step_by_hand = devices, after_step_by_hand
         self.shares: Shares | None = None
         self._unshared: list[Tensor] = []  # weights, whose gradient cannot be replaced while autograd is storing it
-        self._buckets: dict[Hashable, _Bucket] = {}
+        self.buckets = None if devices.followers is None else LastingBuckets(devices.followers)
+        self._next_bucket: dict[SumStorage, None] = {}  # in order. Several gradients can be views of one sum.
+        self._next_bucket_bytes = 0
         self._leaves: dict[int, Tensor] = {}
         self._set_aside = SetAside()
         self._deferred: list[SplitTensor] = []
@@ -84,7 +76,7 @@ class Gradients:
             self._reduce_soon(gradient)  # type: ignore[arg-type]
         return gradient
 
-    def before_step(self, optimizer: object, *_: object) -> None:
+    def before_step(self, optimizer: object) -> None:
         if self._devices.are_reachable and _torch.backward_id() < 0:
             with ORDER:
                 self._settle()
@@ -117,6 +109,7 @@ class Gradients:
             if would_wait and (stand_in := self._set_aside.add(leaf, *args)) is not None:
                 self.arrived(leaf, stand_in)
                 return args[0]
+            self._before_storing(leaf)
             result = plan(args, kwargs)
             if isinstance(result, SplitTensor):
                 self.arrived(leaf, result)
@@ -124,21 +117,33 @@ class Gradients:
 
         return run
 
-    def stored(self, gradient: SplitTensor) -> None:
-        """For the extension, which has run what `watch` would have."""
-        if type(node := _torch.running_node()) is _torch.AccumulateGrad:
-            self.arrived(node.variable, gradient)
+    def stored(self, leaf: Tensor, gradient: SplitTensor | None) -> None:
+        """For the extension, which runs what `watch` would have. It gives None before a kernel, and then the result."""
+        if gradient is None:
+            self._before_storing(leaf)
+        else:
+            self.arrived(leaf, gradient)
+
+    def _before_storing(self, leaf: Tensor) -> None:
+        """What is added to an earlier gradient cannot be taken back, so the forward must be known to have worked."""
+        if leaf.grad is not None:
+            with ORDER:
+                self._finish_with_backward()
+                self._devices.read_roll_calls()
 
     def arrived(self, leaf: Tensor, gradient: SplitTensor) -> None:
         with ORDER:
             self._finish_with_backward()
             self._leaves[id(leaf)] = leaf
-            if self._is_last_pass and self._is_sharded(leaf):
+            if not self._is_last_pass:
+                return
+            parts = gradient.split_storage.parts
+            if self.shares is not None and self._is_sharded(leaf):
                 self._share_out()
                 self._unshared.append(leaf)
-            elif self._is_last_pass and any(map(_torch.has_own_dispatch, gradient.split_storage.parts)):
+            elif parts and type(parts[0]) is not Tensor and _torch.has_own_dispatch(parts[0]):
                 self._deferred.append(gradient)  # by --fit, which computes them all when backward ends
-            elif self._is_last_pass:
+            else:
                 self._reduce_soon(gradient)
 
     def _is_sharded(self, leaf: Tensor) -> bool:
@@ -150,23 +155,32 @@ class Gradients:
 
     def _reduce_soon(self, gradient: SplitTensor) -> None:
         storage = gradient.split_storage
-        if not isinstance(storage, SumStorage) or not storage.is_open:
+        if type(storage) is not SumStorage or not storage.is_open or storage in self._next_bucket:
             return
-        term = storage.parts[0]
-        if (nbytes := term.numel() * summed_as(storage.dtype).itemsize) >= ALONE_BYTES:
+        nbytes, factor = gradient.split_layout.summed_bytes, 1 if storage.stream is None else _FACTOR_ON_CARDS
+        if nbytes >= factor * ALONE_BYTES:
             Reduction([storage], of_gradients=True)
             return
-        key = gradient.split_layout.element.device, storage.dtype, term.dtype
-        bucket = self._buckets.get(key) or self._buckets.setdefault(key, _Bucket())
-        if storage not in bucket.sums:  # gradients can be views of one sum
-            bucket.sums[storage] = None
-            bucket.nbytes += nbytes
-        if bucket.nbytes >= BUCKET_BYTES:
-            self._buckets.pop(key).start()
+        self._next_bucket[storage] = None
+        self._next_bucket_bytes += nbytes
+        if self._next_bucket_bytes >= factor * BUCKET_BYTES:
+            self._start_bucket()
+
+    def _start_bucket(self) -> None:
+        members, self._next_bucket, self._next_bucket_bytes = self._next_bucket, {}, 0
+        alike: dict[Hashable, list[SumStorage]] = defaultdict(list)
+        for storage in members:
+            if storage.is_open:  # or a hook has read it
+                term = storage.parts[0]
+                alike[term.device, term.dtype, storage.dtype].append(storage)
+        for sums in alike.values():
+            Reduction(sums, of_gradients=True, buckets=self.buckets)
 
     def _finish_with_backward(self) -> None:
         if self._backward != _torch.backward_id():
-            self._devices.roll_call()  # a forward that has failed on a follower must leave the gradients as they were
+            self._devices.start_roll_call(
+                functools.partial(_take_back, self._leaves, len(self._leaves), self._set_aside)
+            )
             self._backward = _torch.backward_id()
             _torch.at_end_of_backward(self._finish)
             if self._is_holding_over and any(_was_read(leaf.grad) for leaf in self._leaves.values()):
@@ -206,30 +220,47 @@ class Gradients:
             self._share_out()
         while self._deferred:
             self._reduce_soon(self._deferred.pop(0))
-        buckets, leaves, set_aside = self._buckets, self._leaves, self._set_aside
-        self._buckets, self._leaves, self._set_aside = {}, {}, SetAside()
+        leaves, set_aside = self._leaves, self._set_aside
+        self._leaves, self._set_aside = {}, SetAside()
         self._devices.forget_copies(leaves.values())
         self.arrivals = list(leaves)
-        for bucket in buckets.values():
-            bucket.start()
+        self._start_bucket()
         failure = None
+        try:
+            self._devices.read_roll_calls()
+        except Exception as error:
+            failure = error
         for leaf in leaves.values():
             gradient = leaf.grad
             if not isinstance(gradient, SplitTensor) or gradient.requires_grad:
                 continue
-            before = set_aside.behind(leaf)
+            before = set_aside.behind(leaf) if set_aside else None
             try:
                 if before is not None:
                     leaf.grad = before.copy_(values(gradient, _WHY))
-                elif isinstance(gradient.split_storage, _MADE_PLAIN if isinstance(leaf, nn.Parameter) else SumStorage):
-                    leaf.grad = values(gradient, _WHY).detach()
+                elif type(gradient.split_storage) is SumStorage or _is_weights_in_rows(leaf, gradient):
+                    with _torch.beneath_autograd():  # which makes it no view
+                        leaf.grad = values(gradient, _WHY)
             except Exception as error:  # as on one device, a backward that fails leaves only gradients that can be read
                 leaf.grad, failure = before, failure or error
+        if self.buckets is not None:
+            self.buckets.end_pass()
         if failure is not None:
             try:
                 raise failure
             finally:
                 del failure  # or its traceback would keep this step's memory until the collector runs
+
+
+def _is_weights_in_rows(leaf: Tensor, gradient: SplitTensor) -> bool:
+    """An input's gradient stays in rows, and a sharded weight's in shares."""
+    return isinstance(leaf, nn.Parameter) and isinstance(gradient.split_storage, RowStorage)
+
+
+def _take_back(leaves: dict[int, Tensor], earlier: int, set_aside: SetAside) -> None:
+    """On one device a forward that fails has no backward, so leave the gradients as they were before this one."""
+    for leaf in islice(leaves.values(), earlier, None):
+        leaf.grad = set_aside.behind(leaf)
 
 
 def _was_read(gradient: Tensor | None) -> bool:

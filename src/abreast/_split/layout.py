@@ -2,12 +2,15 @@
 
 import functools
 from collections.abc import Hashable
+from math import prod
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from abreast import _torch
+from abreast._base.caches import MOST_PLANS
+from abreast._base.dtypes import summed_as
 from abreast._base.geometry import Bands, Cut, Window, bands_of, local_window, locate, viewed
 
 if TYPE_CHECKING:
@@ -46,7 +49,9 @@ HeldAs = Bands | PerDevice | Literal["shares"] | None
 class Layout:
     """`held_as` tells the storage's kind: bands for rows, `PerDevice`, shares under `--shard`, or None for a sum."""
 
-    __slots__ = ("arguments", "axis", "cut", "element", "held_as", "is_lazy", "session", "window", "windows")
+    __slots__ = (
+        *("arguments", "axis", "cut", "element", "held_as", "is_lazy", "session", "summed_bytes", "window", "windows"),
+    )
 
     def __init__(self, session: "Session", window: Window, element: Element, held_as: HeldAs) -> None:
         self.session = session
@@ -54,6 +59,7 @@ class Layout:
         self.element = element
         self.held_as = held_as
         self.is_lazy = element.conjugate or element.negative
+        self.summed_bytes = prod(window.size) * summed_as(element.dtype).itemsize
         self.arguments = (*window, None, element.dtype, torch.strided, element.device)  # those of `make_wrapper`
         self.axis: int | None = None  # set, with the cut and each held device's window, if one axis carries the split
         self.cut: Cut | None = None
@@ -68,7 +74,7 @@ class Layout:
 
 
 # Sharing equal layouts lets like layers share their plans. A layout that has dropped out only costs a new plan.
-layout_of = functools.lru_cache(maxsize=8192)(Layout)
+layout_of = functools.lru_cache(maxsize=MOST_PLANS)(Layout)
 
 
 def cut_layout(session: "Session", window: Window, element: Element, axis: int, cut: Cut) -> Layout:

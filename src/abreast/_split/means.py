@@ -12,6 +12,7 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._base.simulated import seeing_cards
+from abreast._comm.capture import Capture
 from abreast._ops.operators import aten
 from abreast._split.cut_copy import cut_copy
 from abreast._split.shortcuts import extension_for
@@ -68,7 +69,8 @@ def _cut_gradient(layout: Any, gradients: Sequence[Any], _: object) -> tuple[Ten
 
 
 def _can_cut(x: Tensor) -> bool:
-    return (isinstance(x, SplitTensor) or is_ordinary(x)) and not _torch.transforms_are_active()
+    is_free = not _torch.transforms_are_active() and not Capture.is_under_way
+    return is_free and (isinstance(x, SplitTensor) or is_ordinary(x))
 
 
 def _divide(x: Tensor, count: Any) -> Any:

@@ -36,13 +36,13 @@ def repeating(followers: Followers) -> AbstractContextManager[object]:
 
 def _handler(followers: Followers, op: Any) -> Callable[..., Any]:
     operator, go_on = operator_of(op), redispatching.going_on(_torch.REPEAT_KEY_NAME, op)
-    is_own = op.namespace == "abreast"
+    is_factory = repeatable()[op]
 
     def handle(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if redispatching.meets_autocast(keys):  # which will call it again, after casts that are repeated too
             return go_on(keys, *args, **kwargs)
         with _torch.not_repeating():
-            if (is_own or not redispatching.is_within_kernel()) and _may_repeat(followers, args):
+            if (is_factory or not redispatching.is_within_kernel()) and _may_repeat(followers, args):
                 with ORDER, _torch.without_subclass_functions():
                     if (finish := seeing_cards(_prepare)(followers, operator, args, kwargs)) is not None:
                         return seeing_cards(finish)(run(args, kwargs))

@@ -4,7 +4,7 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar
 
@@ -15,10 +15,12 @@ import abreast._split.dispatch  # noqa: F401 (it gives split tensors their opera
 from abreast import _torch
 from abreast._base.patching import patched, wrapped
 from abreast._base.signals import handlers_between_operators
+from abreast._comm.capture import Capture
 from abreast._comm.copies import keeping_copies
 from abreast._comm.devices import Devices
 from abreast._split.axis_choice import AxisChoices
 from abreast._split.counting import range_handlers
+from abreast._split.cuda_graphs import whole_in_cuda_graphs
 from abreast._split.cuda_streams import SideStreams
 from abreast._split.entry import handlers
 from abreast._split.gradients import Gradients
@@ -38,6 +40,7 @@ from abreast._torch.functions import around_apply
 
 class _ThreadState(threading.local):
     in_dropout = False  # whether the draws that this thread is making are dropout's
+    recurrent_weights: Sequence[Tensor] = ()  # of the layer that this thread is running, before autocast
 
 
 class Session:
@@ -80,7 +83,7 @@ class Session:
     def at_full_speed(self, entries: Iterable[Any]) -> Iterator[None]:
         """Within `cutting`, and for one session at a time."""
         with (
-            register_optimizer_step_pre_hook(self.gradients.before_step),
+            register_optimizer_step_pre_hook(self._before_step),
             around_apply(self._applying),
             passing_entries(self.devices, [*entries, *(MEANS if self.devices.copies_wholes else ())]),
             repeating(self.devices.followers) if self.devices.followers else nullcontext(),
@@ -93,7 +96,16 @@ class Session:
     def _review_axes(self) -> None:
         self.sites.review(self.tally.split_work)
 
+    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
+        if Capture.is_under_way:
+            return
+        self.gradients.before_step(optimizer)
+        if self._stepped is not None:
+            self._stepped.before_step(optimizer)
+
     def after_step(self, optimizer: Optimizer, *_: object) -> None:
+        if Capture.is_under_way:
+            return
         self._review_axes()
         if self._stepped is not None:
             self._stepped.after_step(optimizer, self.gradients.arrivals)
@@ -124,6 +136,7 @@ def cutting(entries: Mapping[Any, Callable[..., Any]], *, copies_wholes: bool) -
         keeping_copies() if copies_wholes else nullcontext(),
         asking_before_writing() if copies_wholes else nullcontext(),
         kernels_by_rules(),
+        whole_in_cuda_graphs(),
         _torch.checking_one_hot(),
     ):
         yield

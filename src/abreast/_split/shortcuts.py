@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
+from abreast._base.caches import MOST_PLANS
 from abreast._base.simulated import Simulated
 from abreast._comm import copies
 from abreast._comm.devices import Devices
@@ -12,9 +13,9 @@ from abreast._comm.errands import Errands
 from abreast._comm.followers import Followers
 from abreast._comm.instructions import Remote
 from abreast._split import extension
-from abreast._split.cuda_streams import stream_of
 from abreast._split.storage import RowStorage, SumStorage
 from abreast._split.tensor import SplitTensor
+from abreast._torch.cuda_runtime import current_stream
 from abreast._torch.redispatching import list_writers
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 @functools.cache
 def connected_extension() -> extension.Extension | None:
     if (loaded := extension.load()) is not None:
-        loaded.connect(SplitTensor, RowStorage, SumStorage, Remote, stream_of)
+        loaded.connect(SplitTensor, RowStorage, SumStorage, Remote)
     return loaded
 
 
@@ -40,11 +41,15 @@ def outlet_for(followers: Followers) -> extension.Outlet | None:
     return followers.outlet if Simulated.current is None else None  # type: ignore[no-any-return]
 
 
-def teach(session: "Session", op: Any, recipe: Any, stored: Callable[[Any], None] | None) -> None:
+def teach(session: "Session", op: Any, recipe: Any, stored: Callable[..., None] | None) -> None:
     helper, followers = connected_extension(), session.devices.followers
     assert helper is not None
     if not session.side_streams.are_in_use:
-        helper.learn(op, recipe, stored, followers.outlet if followers else None)
+        home = recipe.parts[0].layout.element.device if hasattr(recipe, "parts") else None
+        stream = current_stream(home.index) if home is not None and home.type == "cuda" else None
+        helper.learn(op, recipe, stored, stream, followers.outlet if followers else None)
+    if helper.known() > MOST_PLANS:
+        helper.forget(MOST_PLANS * 7 // 8)  # finding the least used takes a look at all
 
 
 def holding(registrations: object) -> AbstractContextManager[object]:
@@ -70,4 +75,4 @@ def passing_entries(devices: Devices, ops: Iterable[Any]) -> Iterator[None]:
     finally:
         fronts.clear()
         if helper is not None:
-            helper.forget()
+            helper.forget(0)

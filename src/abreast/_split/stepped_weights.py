@@ -30,6 +30,7 @@ _FIRST_VERIFIED, _VERIFIED_EVERY = 2, 256
 class _History:
     steps: int = 0
     stale_steps: int = 0
+    had_mirrored_gradients: frozenset[int] = frozenset()  # the ids of weights, before a step that may be stale
 
     @property
     def is_repeated(self) -> bool:
@@ -41,6 +42,13 @@ class SteppedWeights:
         self._followers, self._mirrors = followers, followers.mirrors
         self._histories: WeakKeyDictionary[Optimizer, _History] = WeakKeyDictionary()
         followers.keep_gradients = True
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        """A fused step that the followers do not repeat writes to the gradients, and so hides which they had."""
+        history = self._histories.get(optimizer) or self._histories.setdefault(optimizer, _History())
+        if history.is_repeated and (history.steps < _FIRST_VERIFIED or history.stale_steps):
+            weights = (each for group in optimizer.param_groups for each in group["params"])
+            history.had_mirrored_gradients = frozenset(id(each) for each in weights if self._is_mirrored(each.grad))
 
     def after_step(self, optimizer: Optimizer, arrivals: Sequence[int]) -> None:
         """`arrivals` are the ids of the weights whose gradients were split, the last to be used first."""
@@ -72,19 +80,23 @@ class SteppedWeights:
             return  # one is enough to look at, in the steady state
         # These reach their layer only in what is derived from them, as under weight norm, so no use would send them.
         direct = set(map(id, used))
-        sources = [each for each in weights if id(each) not in direct and self._is_mirrored(each.grad)]
+        summed = history.had_mirrored_gradients | {id(each) for each in weights if self._is_mirrored(each.grad)}
+        sources = [each for each in weights if id(each) in summed and id(each) not in direct]
         used = list(filter(_can_mirror, [*used, *sources]))
         stale = [each for each in used if not self._is_mirrored(each)]
         is_mostly_stale = 2 * sum(each.nbytes for each in stale) > sum(each.nbytes for each in used)
         history.stale_steps = history.stale_steps + 1 if is_mostly_stale else 0
-        if history.stale_steps == 1:
-            wanted = [each for each in stale if self._is_mirrored(each.grad)]
-            for tensor in _state_of(optimizer, wanted):
-                if _can_mirror(tensor) and not goes_inline(tensor):
-                    self._mirrors.entire(tensor)
-        if history.is_repeated:
-            for source in filter(_can_mirror, sources):
-                self._mirrors.entire(source)
+        if history.stale_steps == 1 or history.steps <= _FIRST_VERIFIED:
+            self._catch_up([*stale, *_state_of(optimizer, stale)])
+        elif history.is_repeated:
+            self._catch_up(sources)
+
+    def _catch_up(self, tensors: Sequence[Tensor]) -> None:
+        lacking = [
+            each for each in tensors if _can_mirror(each) and not goes_inline(each) and not self._is_mirrored(each)
+        ]
+        for bucket in _buckets(lacking):
+            self._followers.send_ahead(bucket)
 
     def _is_mirrored(self, tensor: Tensor | None) -> bool:
         return _can_mirror(tensor) and self._mirrors.has_entire(tensor)

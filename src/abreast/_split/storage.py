@@ -20,6 +20,7 @@ from abreast._split.tally import Why
 if TYPE_CHECKING:
     from abreast._comm.instructions import Remote
     from abreast._split.axis_choice import Site
+    from abreast._split.buckets import LastingBuckets
     from abreast._split.session import Session
 
 _LEAST_NARROW = 1 << 16  # elements, from which half the bytes are worth a second collective
@@ -149,32 +150,45 @@ class SumStorage(Storage):
 class Reduction:
     """One all-reduce, under way, of open sums that share a device, a type, and the type of their terms."""
 
-    def __init__(self, sums: Sequence[SumStorage], *, of_gradients: bool = False) -> None:
+    def __init__(
+        self, sums: Sequence[SumStorage], *, of_gradients: bool = False, buckets: "LastingBuckets | None" = None
+    ) -> None:
+        self._buckets = buckets
         self._sums = list(map(weakref.ref, sums))  # gradients that the script drops after an error must be freed
-        self._devices, self._dtype, self._home = sums[0].session.devices, sums[0].dtype, sums[0].parts[0].device
-        current = stream_of(sums[0].parts[0])
+        first = sums[0].parts[0]
+        self._devices, self._dtype, self._home = sums[0].session.devices, sums[0].dtype, first.device
+        current = stream_of(first)
         for storage in sums:
             if storage.stream is not current:
                 follow(storage.stream, storage.parts[0])
-        flats = [_flat(terms) for terms in zip(*(storage.parts for storage in sums), strict=True)]
-        self._lengths = [term.numel() for term in flats[0]]
-        dtype = flats[0][0].dtype
-        stays_narrow = self._devices.followers and dtype.is_floating_point and sum(self._lengths) >= _LEAST_NARROW
-        sent_as = dtype if stays_narrow else summed_as(dtype)
+        of_each_device = list(zip(*[storage.parts for storage in sums], strict=True))
+        self._lengths = list(map(Tensor.numel, of_each_device[0]))
+        stays_narrow = self._devices.followers and first.is_floating_point() and sum(self._lengths) >= _LEAST_NARROW
+        sent_as = first.dtype if stays_narrow else summed_as(first.dtype)
         remote = self._devices.make(_buffer, [storage.remote for storage in sums], sent_as)
-        buffers = [_joined(terms, sent_as) for terms in flats]
+        buffers = [_buffer(0, terms, sent_as)[0] for terms in of_each_device]
         self._total = self._devices.all_reduce(buffers, remote, of_gradients=of_gradients)
         for storage in sums:
             storage.reduction, storage.remote, storage.parts = self, None, []  # the buffer has their terms
         self._devices.start(self._total)
 
     def finish(self) -> None:
-        totals = self._devices.apart(self._total, self._home, _totals, self._lengths, self._dtype)
+        summed = self._total()
+
+        def anew() -> Sequence[Tensor]:
+            return self._devices.apart(self._total, summed, self._home, _totals, self._lengths, self._dtype)
+
+        # A total that is alone needs no copy, and one that NCCL has padded needs more than that.
+        form = len(summed), summed.dtype, summed.device
+        fits = len(self._lengths) > 1 and form == (sum(self._lengths), self._dtype, self._home)
+        if self._buckets is not None and fits and (remote := self._devices.remote_of(self._total)) is not None:
+            totals = self._buckets.taken_apart(summed, remote, self._lengths, stream_of(summed), anew)
+        else:
+            totals = anew()
         stream = stream_of(totals[0])
         for reference, total in zip(self._sums, totals, strict=True):
             if (storage := reference()) is not None:
-                storage.stream = stream
-                storage.total, storage.reduction = total, None
+                storage.stream, storage.total, storage.reduction = stream, total, None
 
 
 def _totals(device: int, buffer: Tensor, lengths: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
@@ -190,16 +204,11 @@ def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.to(dtype)  # even a needless `to` costs microseconds
 
 
-def _flat(terms: Sequence[Tensor]) -> list[Tensor]:
-    return [term if term.dim() == 1 else flat(term) for term in terms]
-
-
-def _joined(terms: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    return _as(terms[0] if len(terms) == 1 else torch.cat(list(terms)), dtype)
-
-
 def _buffer(device: int, terms: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    return [_joined(_flat(terms), dtype)]
+    """The terms one after the other, each in the order of its memory. A single one is not copied."""
+    if len(terms) == 1:
+        return [_as(flat(terms[0]), dtype)]
+    return [_as(_torch.joined_flat([term if term.is_contiguous() else flat(term) for term in terms]), dtype)]
 
 
 def _widened(device: int, term: Tensor, dtype: torch.dtype) -> list[Tensor]:

@@ -23,6 +23,7 @@ class Reason(Enum):
     INDEX = "the lead must know which rows the index names"
     OWN_DRAWS = "its kernel draws dropout masks, which would differ from one device's"
     UNDER_FIT = "--fit cannot put off a function that has a rule"
+    CAPTURED = "the script's own CUDA graph runs on one card"
     LEAVES_TORCH = "the values leave PyTorch's operators"
     LEAVES_CARD = "what is brought to the CPU is an ordinary tensor"
     NOT_SENT = "its kernel could not be sent to the followers"
@@ -57,6 +58,7 @@ _ADVICE = {
     Reason.MASK: "Multiply by the mask, or use torch.where, in place of selecting.",
     Reason.INDEX: "Leave it, as only the index is gathered.",
     Reason.UNDER_FIT: "Leave out that flag, and use activation checkpointing.",
+    Reason.CAPTURED: "Turn the script's CUDA graphs off.",
     Reason.LEAVES_TORCH: "Reduce them first, or read them less often.",
     Reason.LEAVES_CARD: "Reduce it on the card first, or read it less often.",
     Reason.NOT_SENT: "Define it in a module that they can import.",

@@ -30,6 +30,7 @@ data_property: Any = _C.TensorBase.data
 share_storage: Callable[[Tensor, Tensor], None] = torch._functionalize_unsafe_set  # the first takes the second's
 forbid_data_pointer: Callable[[Tensor], None] = _C._set_throw_on_mutable_data_ptr
 copy_each: Callable[..., Any] = torch._foreach_copy_
+joined_flat: Callable[[list[Tensor]], Tensor] = _C._nn.flatten_dense_tensors  # `cat`, of each one's `view(-1)`
 is_zeros_without_memory: Callable[[Tensor], bool] = Tensor._is_zerotensor
 address_of: Callable[[Tensor], int] = _C._data_address  # of its storage. Unlike `data_ptr`, it is no request to write.
 
@@ -81,6 +82,8 @@ def has_gradient_hooks(leaf: Tensor) -> bool:
 
 def plain_storage(tensor: Tensor) -> torch.UntypedStorage | None:
     """The memory of a strided tensor that has some of its own."""
+    if type(tensor) in _PLAIN_CLASSES and not _C._len_torch_function_stack():  # the same, in a third of the time
+        return tensor.untyped_storage() if _C._has_storage(tensor) and tensor.layout is torch.strided else None
     with _C.DisableTorchFunction():
         has_memory = _C._has_storage(tensor) and tensor.layout is torch.strided and not has_own_dispatch(tensor)
         return _C.TensorBase.untyped_storage(tensor) if has_memory else None
@@ -328,8 +331,3 @@ def not_intercepting() -> Any:
 
 def not_repeating() -> Any:
     return _C._ExcludeDispatchKeyGuard(_REPEAT_KEY_SET)
-
-
-def repeating() -> Any:
-    """Beneath a split tensor's dispatch, which turns that off."""
-    return _C._SetExcludeDispatchKeyGuard(_REPEAT_KEY, False)

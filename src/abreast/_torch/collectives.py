@@ -28,5 +28,17 @@ def gather_into(group: Any, whole: Tensor, own: Tensor) -> Callable[[], Any]:
     return functools.partial(group._allgather_base, whole, own)
 
 
+def gather_now(group: Any, whole: Tensor, own: Tensor) -> Callable[[], Any]:
+    """NCCL runs this on the current stream, which spares two waits between streams. Starting it may return None."""
+    return functools.partial(group._allgather_base, whole, own, _on_current_stream())
+
+
+@functools.cache
+def _on_current_stream() -> Any:
+    options = _c10d.AllgatherOptions()
+    options.asyncOp = False
+    return options
+
+
 def scatter_sum(group: Any, share: Tensor, term: Tensor) -> Callable[[], Any]:
     return functools.partial(group._reduce_scatter_base, share, term)

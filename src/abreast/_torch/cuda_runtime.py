@@ -4,6 +4,7 @@ Standing in at this depth leaves `torch.cuda` and `torch.accelerator` their own 
 reaches callers who ran `from torch.cuda import ...` beforehand.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -43,6 +44,17 @@ def card_index(device: Any) -> int:
 def current_raw_stream(card: int) -> int:
     """0 for the default stream. It takes a fraction of the time that `current_stream` does."""
     return torch._C._cuda_getCurrentRawStream(card)
+
+
+def current_stream(card: int) -> Any:
+    """`torch.cuda.current_stream`, which takes as long as launching a kernel, in a tenth of the time."""
+    return _stream_object(card, current_raw_stream(card), torch.cuda.Stream)
+
+
+@functools.lru_cache(maxsize=256)
+def _stream_object(card: int, raw: int, kind: type) -> Any:
+    """The class tells virtual cards from real ones."""
+    return torch.cuda.current_stream(card)
 
 
 WAITING = ("_cuda_synchronize", "_accelerator_synchronizeDevice")

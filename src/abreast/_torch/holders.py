@@ -1,5 +1,7 @@
 """What a tensor holds, and who else holds its memory."""
 
+import functools
+import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +14,28 @@ def is_only_holder(tensor: Tensor, *, but_for_base: bool = False) -> bool:
     """Whether no other tensor, and so no array or DLPack capsule either, shares this one's storage."""
     own = 2 + (but_for_base and tensor._base is not None)  # one is the storage's Python object's
     return bool(torch._C._storage_Use_Count(storage_id(tensor.untyped_storage())) <= own)
+
+
+class Holders:
+    """Tells whether anyone else holds some tensors, or their memory. The caller holds only their list."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._tensors = tensors
+        self._storages = [each.untyped_storage() for each in tensors]
+        self._addresses = list(map(storage_id, self._storages))
+
+    def have_let_go(self) -> bool:
+        return self._counts() == _counts_when_alone()
+
+    def _counts(self) -> tuple[int, int, int]:
+        objects = (max(map(sys.getrefcount, each)) for each in (self._tensors, self._storages))
+        return *objects, max(map(torch._C._storage_Use_Count, self._addresses))  # type: ignore[return-value]
+
+
+@functools.cache
+def _counts_when_alone() -> tuple[int, int, int]:
+    """They differ between releases of Python and of torch."""
+    return Holders([torch.empty(1, device="cpu")])._counts()
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:

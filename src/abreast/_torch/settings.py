@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from abreast._base.patching import around, wrapped
+
 _C: Any = torch._C
 
 Settings = tuple[Any, ...]
@@ -66,6 +68,34 @@ _KERNELS_ACCESSORS: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
     (_C._get_deterministic_algorithms_warn_only, _set_warn_only),
 ]
 _KERNELS_READERS = [read for read, _ in _KERNELS_ACCESSORS]
+
+
+_SETTERS = [
+    *(f"_set_{name}" for name in (*_FLAGS.split(), *_REDUCTIONS)),
+    *(f"_set_{library}_enabled" for library in ("cudnn", "mkldnn")),
+    *(f"_set_{library}_allow_tf32" for library in ("cublas", "cudnn", "onednn")),
+    *("_set_fp32_precision_setter", "_set_float32_matmul_precision", "_set_cublas_allow_fp16_accumulation"),
+    *("_set_default_dtype", "_set_default_tensor_type", "_set_deterministic_algorithms"),
+]
+
+
+@contextmanager
+def after_each_setter(callback: Callable[[], None]) -> Iterator[None]:
+    """Call back whenever Python code may have changed what `kernel_settings` reads."""
+
+    def set_and_call_back(setter: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return setter(*args, **kwargs)
+        finally:
+            callback()
+
+    wrapper = around(set_and_call_back)
+    with (
+        wrapped(_C, **dict.fromkeys(_SETTERS, wrapper)),
+        wrapped(torch, set_num_threads=wrapper),
+        wrapped(torch.backends.ContextProp, __set__=wrapper),  # these took their setters when torch was imported
+    ):
+        yield
 
 
 def kernel_settings() -> Settings:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from comparing import SESSIONS, assert_split_and_same, assert_whole_and_same
 from stand_ins import flash_attn_interface as flash
+from stand_ins.flash_attn_3_and_4 import Release3, Release4
 from support import splitting
 from torch.nn.attention import varlen
 
@@ -102,6 +103,36 @@ def test_a_release_with_a_parameter_that_the_rule_does_not_know_runs_whole():
 
     tensors = [tracked(3, 4, 3, 2, 2)]
     assert_whole_and_same(lambda qkv: FlashAttnQKVPackedFunc.apply(qkv, True), tensors, {0: ()}, Reason.NO_RULE)
+
+
+def test_a_batch_is_split_in_releases_3_and_4():
+    tensors, cuts = [tracked(3, 4, 2, 2) for _ in range(3)], dict.fromkeys(range(3), ())
+    assert_split_and_same(splitting, lambda *each: Release3.FlashAttnFunc.apply(*each, None, True), tensors, cuts)
+
+    def with_sinks(q, k, v, sinks):
+        return Release4.FlashAttnFunc.apply(q, k, v, None, None, None, True, (None, None), sinks)
+
+    assert_split_and_same(splitting, with_sinks, [*tensors, tracked(2)], cuts)
+
+
+@pytest.mark.parametrize("bounds", [(0, 5, 12), (0, 7, 12)], ids=["between", "within"])
+def test_sequences_are_split_in_releases_3_and_4(bounds):
+    tensors, cuts = [tracked(12, 2, 2) for _ in range(3)], dict.fromkeys(range(3), (0, bounds))
+    lengths = *[starts(0, 3, 5, 11, 12)] * 2, None, None, 6, 6
+    for attend in [
+        lambda *each: Release3.FlashAttnVarlenFunc.apply(*each, *lengths, None, True),
+        lambda *each: Release4.FlashAttnVarlenFunc.apply(*each, None, *lengths),
+    ]:
+        assert_split_and_same(splitting, attend, tensors, cuts)
+
+
+def test_an_option_that_has_a_number_for_each_example_runs_whole():
+    tensors, scales = [tracked(3, 4, 2, 2) for _ in range(3)], torch.rand(3, 2)
+
+    def attend(*each):
+        return Release3.FlashAttnFunc.apply(*each, None, True, None, scales)
+
+    assert_whole_and_same(attend, tensors, dict.fromkeys(range(3), ()), Reason.NO_RULE)
 
 
 def test_torchs_varlen_attention_is_split_between_sequences():

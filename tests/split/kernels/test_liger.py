@@ -1,17 +1,19 @@
 """Liger's own kernels, in Triton's interpreter where that is switched on, and a stand-in for its mean loss."""
 
+import importlib
 import os
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from comparing import SESSIONS, assert_split_and_same, assert_whole_and_same
-from support import assert_same, followers, split, splitting
+from comparing import assert_split_and_same, assert_whole_and_same
+from support import assert_same, followers, leading, split, splitting
 
 from abreast._comm.foreign_kernels import foreign_kernel
 from abreast._split.tally import Reason
 
+SESSIONS = [splitting, leading]
 TARGETS = {"uneven": [1, -100, -100, 4, 0], "one device has none": [1, 2, 3, -100, -100]}
 
 
@@ -41,12 +43,10 @@ class _OnUnpickling:
 
 @pytest.fixture(scope="module")
 def ops():
-    if os.environ.get("TRITON_INTERPRET") != "1":
-        pytest.skip("needs TRITON_INTERPRET=1")
-    pytest.importorskip("triton")
+    assert os.environ.get("TRITON_INTERPRET") == "1"
     _complete_the_interpreter()
     assert foreign_kernel(followers(2), _OnUnpickling(), torch.device("cpu"))
-    return pytest.importorskip("liger_kernel.ops")
+    return importlib.import_module("liger_kernel.ops")
 
 
 def tracked(*size):
@@ -94,7 +94,7 @@ def test_a_second_backward_through_a_mean_gives_the_same_again():
     assert_same(gradients, [*torch.autograd.grad(F.cross_entropy(x, target), x)] * 2, 1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.libraries
 @pytest.mark.parametrize("session", SESSIONS)
 @pytest.mark.parametrize("cut", [(0,), (0, (0, 3, 3)), (1, None, True)], ids=["examples", "none", "tokens"])
 def test_its_layers(ops, session, cut):
@@ -118,7 +118,7 @@ def test_its_layers(ops, session, cut):
         )
 
 
-@pytest.mark.slow
+@pytest.mark.libraries
 @pytest.mark.parametrize("session", SESSIONS)
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("targets", TARGETS.values(), ids=TARGETS)
@@ -141,7 +141,7 @@ def test_its_losses(ops, session, reduction, targets):
         assert_split_and_same(session, fused, [tracked(5, 4), tracked(6, 4), target, tracked(6)], {0: (), 2: ()}, 1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.libraries
 def test_a_loss_with_two_denominators_runs_whole(ops):
     weights = torch.rand(6)
     assert_whole_and_same(

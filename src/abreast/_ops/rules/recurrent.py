@@ -59,11 +59,11 @@ def layer_by_layer(
     return [x, *(torch.cat(each) for each in zip(*finals, strict=True))]
 
 
-def with_dropout_between(call: Call) -> Any:
-    """`torch.lstm` and its kin, with torch's dropout in place of cuDNN's."""
+def with_dropout_between(call: Call, again: Callable[..., Any]) -> Any:
+    """`torch.lstm` and its kin, with torch's dropout in place of cuDNN's. `again` stands for `call.again`."""
 
     def layer(x: Tensor, state: Any, weights: Any) -> Any:
-        return call.again(**{call.operator.names[0]: x}, hx=state, params=weights, num_layers=1, dropout=0.0)
+        return again(**{call.operator.names[0]: x}, hx=state, params=weights, num_layers=1, dropout=0.0)
 
     def between(x: Tensor) -> Tensor:
         return torch.dropout(x, call.dropout, call.train)

@@ -121,9 +121,13 @@ class Nccl:
         return self._start("scatter", root, pieces, [own], pieces, [root])
 
     @indivisible
-    def _allgather_base(self, whole: Tensor, own: Tensor) -> Work:
+    def _allgather_base(self, whole: Tensor, own: Tensor, options: Any = None) -> Work | None:
         self._check_share(own, whole)
-        return self._start("all_gather", 0, [own], [whole], [own] * self._size, range(self._size))
+        work = self._start("all_gather", 0, [own], [whole], [own] * self._size, range(self._size))
+        if options is None or options.asyncOp:
+            return work
+        work.wait()
+        return None
 
     @indivisible
     def _reduce_scatter_base(self, share: Tensor, term: Tensor) -> Work:

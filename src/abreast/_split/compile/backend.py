@@ -10,6 +10,7 @@ from typing import Any
 from torch import SymInt, fx, nn
 
 from abreast import _torch
+from abreast._comm.capture import Capture
 from abreast._ops.operators import aten
 from abreast._split.compile.rehearsal import Rehearsal
 from abreast._split.compile.staged_graph import StagedGraph
@@ -75,6 +76,8 @@ class _SplitGraph:
         self._programs: dict[Hashable, StagedGraph] = {}
 
     def __call__(self, inputs: list[Any]) -> Any:
+        if Capture.is_under_way:  # a program would cut its inputs
+            return self._graph(*inputs)
         key = _torch.is_intercepting(), *map(_description, inputs)
         program = self._programs.get(key)
         if program is None or program.is_outdated:

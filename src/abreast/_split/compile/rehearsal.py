@@ -13,6 +13,7 @@ from abreast import _torch
 from abreast._base.order import ORDER
 from abreast._base.patching import patched
 from abreast._ops.operators import OWN_NAMESPACES, aten, operator_of
+from abreast._ops.repeatable import repeatable
 from abreast._ops.rules.entries import GRAPH_ENTRIES
 from abreast._split.axis_choice import Site
 from abreast._split.compile import eager
@@ -162,7 +163,8 @@ class Rehearsal:
         tensors = [each for each in _torch.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         if not any(isinstance(each, SplitTensor) for each in tensors):
             result = target(*args, **kwargs)
-            return result, self._way_when_whole(target, tensors, result), None
+            way = self._way_when_whole(target, tensors, result)
+            return result, Way.EAGER if way is Way.COMPILED and self._is_repeated(node) else way, None
         if any(isinstance(each, ShardedTensor) for each in tensors):
             return target(*args, **kwargs), Way.EAGER, None
         if operator.is_view:
@@ -182,6 +184,11 @@ class Rehearsal:
     def _is_leads_own(self, op: Any) -> bool:
         """Someone else's operator is not registered on a follower, whose compiler would need that."""
         return self._session.devices.followers is not None and op.namespace not in OWN_NAMESPACES
+
+    def _is_repeated(self, node: fx.Node) -> bool:
+        """Followers repeat a weight's cast if it is dispatched. Out of a compiled kernel it would be sent each step."""
+        is_of_weights = {leaf for each in node.all_input_nodes for leaf in self.facts[each].leaves} == {"weight"}
+        return is_of_weights and self._session.devices.followers is not None and node.target in repeatable()
 
     def _way_when_whole(self, op: Any, tensors: Sequence[Tensor], result: Any) -> Way:
         results = [each for each in _torch.tree_leaves(result) if each is not None]

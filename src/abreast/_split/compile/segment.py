@@ -9,6 +9,7 @@ from torch import Tensor, fx
 from abreast import _torch
 from abreast._base.geometry import resized
 from abreast._base.order import ORDER
+from abreast._comm import copies
 from abreast._ops.operators import aten, operator_of
 from abreast._split.compile.forms import Form, local_arguments
 from abreast._split.compile.rehearsal import Fact, Way
@@ -58,15 +59,14 @@ class Segment:
             rows = [list(map(Form.take, self._takes, held, repeat(slot))) for slot in range(len(self._graphs))]
             streams = None if self._draws_on is None else OwnStreams(self._draws_on, self._devices)
             remotes = iter(self._instruct(held, streams))
+            # A segment writes to none of its inputs. Those that have no copy must be free to go early.
+            wholes = [each for each in held if _torch.plain_storage(each) is not None and copies.record_of(each)]
             del held
         with _torch.not_intercepting():
             if not self._kernels:
                 self._kernels = [kernels_for(*each, self._options) for each in zip(self._graphs, rows, strict=True)]
             try:
-                results = [
-                    streams.run(device, kernels, row) if streams else kernels(row)
-                    for device, kernels, row in zip(self._devices.held, self._kernels, rows, strict=False)
-                ]
+                results = copies.only_reading(wholes, self._run_kernels, rows, streams)
             except Exception:
                 if self._followers is not None:
                     with ORDER:
@@ -75,6 +75,12 @@ class Segment:
         return [
             form and form.join(each, next(remotes, None) if keep else None)
             for form, keep, each in zip(self._joins, self._keeps, zip(*results, strict=True), strict=True)
+        ]
+
+    def _run_kernels(self, rows: list[list[Tensor]], streams: OwnStreams | None) -> list[Any]:
+        return [
+            streams.run(device, kernels, row) if streams else kernels(row)
+            for device, kernels, row in zip(self._devices.held, self._kernels, rows, strict=False)
         ]
 
     def _instruct(self, held: list[Any], streams: OwnStreams | None) -> list[Any]:

@@ -32,18 +32,23 @@ _MOST_SECONDS = 900
 class Outlet(Protocol):
     """Writes instructions for one set of followers."""
 
-    def repeat(self, ops: Sequence[Any], /) -> object:
+    def repeat(self, ops: dict[Any, bool], /) -> object:
         """Do what `_split/repeats.py` does for these operators, for as long as the result lives."""
 
 
 class Extension(Protocol):
     def outlet(self, errands: Any, /) -> Outlet: ...
 
-    def connect(self, tensor: type, rows: type, sum: type, remote: type, stream_of: Callable[..., Any], /) -> None:
+    def connect(self, tensor: type, rows: type, sum: type, remote: type, /) -> None:
         """Name the Python classes whose objects it reads and makes."""
 
-    def learn(self, op: Any, recipe: Any, stored: Callable[[Any], None] | None, outlet: Outlet | None, /) -> None:
-        """Follow this recipe for calls like the one that is being dispatched."""
+    def learn(
+        self, op: Any, recipe: Any, stored: Callable[..., None] | None, stream: Any, outlet: Outlet | None, /
+    ) -> None:
+        """Follow this recipe for calls like the one that is being dispatched, on this stream.
+
+        Where autograd stores a gradient, `stored` gets the leaf with None before a kernel, and with the result after.
+        """
 
     def follower(self, interpreter: Any, reader: Any, device: int, seed: Callable[..., None], /) -> Callable[[], None]:
         """Returns what carries out an outlet's instructions, until it finds another kind or none."""
@@ -57,7 +62,11 @@ class Extension(Protocol):
     def learn_entry(self, op: Any, session: Any, work: int, has_dropout: bool, /) -> None:
         """Calls like the one that is being handled need no cut, and do this much work."""
 
-    def forget(self) -> None: ...
+    def known(self) -> int:
+        """How many recipes it has, or entries if those are more."""
+
+    def forget(self, kept: int, /) -> None:
+        """Keep only so many recipes and entries: those that it has used last."""
 
     def follow(self, wanted: bool, /) -> None:
         """Whether to follow what it has learned, or to leave every call to Python."""

@@ -107,7 +107,9 @@ class Cache {
  public:
   std::shared_ptr<const Lesson> find(const Description& call) {
     auto found = call.is_usable ? known_.find(bytes(call)) : known_.end();
-    return found == known_.end() ? nullptr : found->second.lesson;
+    if (found == known_.end()) return nullptr;
+    found->second.last_use = ++clock_;
+    return found->second.lesson;
   }
 
   // Marks the call that Python is handling on this thread.
@@ -129,20 +131,28 @@ class Cache {
   void learn(const c10::OperatorHandle& op, const Arguments&... arguments) {
     if (current_ == nullptr || current_->op_ != op || current_->call_ == nullptr || !current_->call_->is_usable) return;
     const Description& call = *std::exchange(current_->call_, nullptr);
-    Known known{std::make_shared<const Lesson>(arguments...), {call.layouts.begin(), call.layouts.end()}};
-    if (known_.size() >= kMost) forget();
+    Known known{std::make_shared<const Lesson>(arguments...), {call.layouts.begin(), call.layouts.end()}, ++clock_};
     known_.emplace(bytes(call), std::move(known));
   }
 
-  void forget() {
+  size_t size() const { return known_.size(); }
+
+  // Keeps so many of those that were used last.
+  void forget(size_t kept = 0) {
+    std::vector<uint64_t> uses;
+    for (const auto& each : known_) uses.push_back(each.second.last_use);
+    std::ranges::sort(uses, std::greater());
     Map dropped;  // freeing its objects can run Python, which must find the cache in order
-    dropped.swap(known_);
+    for (auto each = known_.begin(); kept < uses.size() && each != known_.end();) {
+      each->second.last_use <= uses[kept] ? void(dropped.insert(known_.extract(each++))) : void(++each);
+    }
   }
 
  private:
   struct Known {
     std::shared_ptr<const Lesson> lesson;
     std::vector<py::object> layouts;
+    uint64_t last_use;
   };
   struct Hash : std::hash<std::string_view> {
     using is_transparent = void;
@@ -153,9 +163,9 @@ class Cache {
     return {reinterpret_cast<const char*>(call.words.data()), call.words.size() * sizeof(int64_t)};
   }
 
-  static constexpr size_t kMost = 16384;
   static inline thread_local Asking* current_ = nullptr;
   Map known_;
+  uint64_t clock_ = 0;
 };
 
 inline c10::RegistrationHandleRAII install(const c10::OperatorHandle& op, c10::DispatchKey key, c10::KernelFunction kernel) {

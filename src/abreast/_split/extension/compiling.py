@@ -9,7 +9,7 @@ if __name__ == "__main__":
     from setuptools import setup
     from torch.utils.cpp_extension import BuildExtension, CppExtension
 
-    flags = ["-O2", "-g0", "-w", "-fvisibility=hidden", "-std=c++20", "-DAT_PER_OPERATOR_HEADERS"]
+    flags = ["-O3", "-fno-plt", "-g0", "-w", "-fvisibility=hidden", "-std=c++20", "-DAT_PER_OPERATOR_HEADERS"]
     source = str(Path(__file__).with_name("module.cpp"))
     setup(
         ext_modules=[CppExtension("abreast_extension", [source], extra_compile_args=flags)],

@@ -73,7 +73,7 @@ class Follower {
       if (result.number) made.append(result.number);
     }
     py::object name = py::str(py::getattr(table_[py::int_(op)], "overloadpacket", py::none()));
-    interpreter_.attr("spoil")(cause, name, table_[py::int_(line)], made, std::vector(changed.begin(), changed.end()));
+    interpreter_.attr("spoil")(cause, name, table_.attr("get")(line), made, std::vector(changed.begin(), changed.end()));
   }
 
   py::handle held(int64_t number) const {
@@ -135,6 +135,7 @@ class Follower {
     at::Tensor memory;
     if (tag != kNumber && tag != kInline) memory = THPVariable_Unpack(held(in.number()).ptr());
     if (tag == kAsHeld) return memory;
+    if (tag == kTerm) return view_of(memory, in.window(), memory.dtype());
     auto dtype = c10::scalarTypeToTypeMeta(static_cast<at::ScalarType>(in.number()));
     if (tag == kRows) return view_of(memory, read_rows(in), dtype);
     if (tag == kNumber) {

@@ -7,13 +7,13 @@
 
 namespace abreast {
 
-static void learn(py::handle op, py::handle recipe, py::handle stored, std::shared_ptr<Outlet> outlet) {
+static void learn(py::handle op, py::handle recipe, py::object stored, py::object stream, std::shared_ptr<Outlet> outlet) {
   Operator& known = operator_of(op);
   if (!std::exchange(known.is_followed, true)) {
     // It stays: this very call is inside the kernel that it replaces. Without recipes it only passes calls on.
     new c10::RegistrationHandleRAII(stand_in_front<RecipeKernel>(known.handle, c10::DispatchKey::Python));
   }
-  recipes.learn(known.handle, op, recipe, stored, outlet);
+  recipes.learn(known.handle, op, recipe, stored, stream, outlet);
 }
 
 static py::capsule front_entry(py::handle op) {
@@ -33,8 +33,9 @@ static py::capsule installed(py::iterable ops, c10::DispatchKey key, const Make&
   return holder;
 }
 
-static py::capsule repeat(std::shared_ptr<Outlet> outlet, py::iterable ops) {
-  return installed(ops, kRepeatKey, [&](py::handle op) { return std::make_unique<RepeatKernel>(outlet, op); });
+static py::capsule repeat(std::shared_ptr<Outlet> outlet, py::dict ops) {
+  auto make = [&](py::handle op) { return std::make_unique<RepeatKernel>(outlet, op, ops[op].cast<bool>()); };
+  return installed(ops, kRepeatKey, make);
 }
 
 PYBIND11_MODULE(abreast_extension, module) {
@@ -42,8 +43,8 @@ PYBIND11_MODULE(abreast_extension, module) {
   py::class_<Follower>(module, "follower")
       .def(py::init<py::object, py::object, int64_t, py::object>())
       .def("__call__", &Follower::operator());
-  module.def("connect", [](py::handle tensor, py::handle rows, py::handle sum, py::handle remote, py::object stream_of) {
-    classes = new Classes(tensor, rows, sum, remote, stream_of);
+  module.def("connect", [](py::handle tensor, py::handle rows, py::handle sum, py::handle remote) {
+    classes = new Classes(tensor, rows, sum, remote);
   });
   module.def("ask_before_writing", [](py::iterable ops) {
     return installed(ops, c10::DispatchKey::BackendSelect, [](py::handle) { return std::make_unique<AskingKernel>(); });
@@ -53,10 +54,8 @@ PYBIND11_MODULE(abreast_extension, module) {
   module.def("learn_entry", [](py::handle op, py::object session, py::object work, bool has_dropout) {
     entry_recipes.learn(operator_of(op).handle, session, work, has_dropout);
   });
-  module.def("forget", [] {
-    recipes.forget();
-    entry_recipes.forget();
-  });
+  module.def("known", [] { return std::max(recipes.size(), entry_recipes.size()); });
+  module.def("forget", [](size_t kept) { recipes.forget(kept), entry_recipes.forget(kept); });
   module.def("follow", [](bool wanted) { is_following = wanted; });
   module.def("watch_kernels", [](py::object watcher) {
     delete std::exchange(kernel_watcher, watcher.is_none() ? nullptr : new py::object(watcher));

@@ -4,7 +4,7 @@
 
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <structmember.h>
-#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 namespace abreast {
@@ -60,17 +60,14 @@ struct Attribute {
 
 struct Classes {
   PyTypeObject *tensor, *rows, *sum, *remote_class;
-  py::object stream_of;
   Slot layout, storage, view_parts;
   Slot session, parts, remote, stream;  // of any storage
   Slot bands, origin, copy, exposed, dtype, reduction, total, number;
   Attribute tally{"tally"}, split_work{"split_work"}, split_training{"split_training"}, feeds_work{"feeds_work"};
   Attribute thread{"thread"}, in_dropout{"in_dropout"};
 
-  Classes(py::handle tensor_class, py::handle rows_class, py::handle sum_class, py::handle remote_class,
-          py::object stream_of)
+  Classes(py::handle tensor_class, py::handle rows_class, py::handle sum_class, py::handle remote_class)
       : tensor(type(tensor_class)), rows(type(rows_class)), sum(type(sum_class)), remote_class(type(remote_class)),
-        stream_of(stream_of),
         layout(tensor_class, "split_layout"), storage(tensor_class, "split_storage"),
         view_parts(tensor_class, "split_parts"),
         session(rows_class, "session"), parts(rows_class, "parts"),
@@ -92,9 +89,11 @@ inline PyObject* split_object(const c10::TensorImpl* tensor) {
   return is_ours && classes->storage.of(object) != nullptr ? object : nullptr;
 }
 
-inline bool is_storing_gradient() {
+// The leaf whose gradient autograd is storing, or null.
+inline const at::Tensor* storing_leaf() {
   auto node = torch::autograd::get_current_node();
-  return node && node->sequence_nr() == UINT64_MAX;  // the mark of `AccumulateGrad`
+  bool is_storing = node && node->sequence_nr() == UINT64_MAX;  // the mark of `AccumulateGrad`
+  return is_storing ? &static_cast<torch::autograd::AccumulateGrad&>(*node).variable : nullptr;
 }
 
 inline bool is_weight(const at::Tensor& tensor) {
@@ -191,7 +190,7 @@ struct SplitImpl final : c10::TensorImpl {
  private:
   bool is_detached_simply() const {
     return !has_dispatch_mode() && !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::Python) && !is_conj() &&
-           !is_neg() && version_counter().enabled() && !c10::InferenceMode::is_enabled() && !is_storing_gradient();
+           !is_neg() && version_counter().enabled() && !c10::InferenceMode::is_enabled() && !storing_leaf();
   }
 };
 

@@ -1,9 +1,7 @@
 // The lead's end of the instruction stream: what `Followers.run` and `Mirrors.argument` do, for the usual cases.
 #pragma once
 
-#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
-#include <ATen/Parallel.h>
 #include <c10/core/impl/COW.h>
 #include <pthread.h>
 #include <pybind11/stl.h>
@@ -15,38 +13,22 @@
 
 namespace abreast {
 
-// If this is unchanged, so is all that `kernel_settings` reads.
-struct Settings {
-  std::array<char, sizeof(at::Context) + 16> bytes{};
-
-  static Settings now() {
-    using Backend = at::Float32Backend;
-    using Op = at::Float32Op;
-    Settings settings;
-    char* next = settings.bytes.data();
-    *next++ = static_cast<char>(c10::get_default_dtype_as_scalartype());
-    *next++ = static_cast<char>(at::get_num_threads());
-    for (Backend backend : {Backend::CUDA, Backend::MKLDNN}) {  // these lie outside the context's own bytes
-      for (Op op : {Op::MATMUL, Op::CONV, Op::RNN}) {
-        *next++ = static_cast<char>(at::globalContext().float32Precision(backend, op));
-      }
-    }
-    std::memcpy(next, static_cast<const void*>(&at::globalContext()), sizeof(at::Context));
-    return settings;
-  }
-};
-
 // An instruction in the making.
 struct Message {
   Encoder arguments, results;
   size_t result_count = 0;
   at::DimVector changed;
   c10::SmallVector<py::object, 8> held;  // remotes, which must last until it has been sent
+  Tensors mirrored;
 };
 
 inline bool is_watched(const at::Tensor& whole) {
   const c10::Storage& storage = whole.unsafeGetTensorImpl()->unsafe_storage();
   return storage && storage.resizable() && c10::impl::cow::is_cow_data_ptr(storage.data_ptr());
+}
+
+inline void watch(const at::Tensor& whole) {
+  if (!is_watched(whole)) c10::impl::cow::lazy_clone_storage(*whole.storage().unsafeGetStorageImpl());
 }
 
 inline bool is_plain_memory(const at::Tensor& tensor) {
@@ -122,7 +104,7 @@ class Outlet {
       set_item(record, mirrors_, remote);
       set_item(records_, address, record);
     }
-    c10::impl::cow::lazy_clone_storage(*whole.storage().unsafeGetStorageImpl());
+    watch(whole);
   }
 
   bool goes_inline(const at::Tensor& whole) const {
@@ -157,6 +139,7 @@ class Outlet {
       auto [remote, stride, offset] = answer.cast<std::tuple<py::object, std::vector<int64_t>, int64_t>>();
       message.held.push_back(remote), window = Window(whole.sizes(), stride, offset);
     }
+    if (is_watched(whole)) message.mirrored.push_back(whole);
     out.put(kWindow, number_of(message.held.back()), whole.scalar_type(), whole.requires_grad());
     return out.put_window(window.size, window.stride, window.offset), true;
   }
@@ -180,10 +163,10 @@ class Outlet {
   }
 
   // `cut` is encoded already.
-  void send(const Message& message, int64_t op, const Encoder& cut, Seed kind = kNoSeed, int64_t seed = 0) {
-    send_settings();
+  void send(const Message& message, int64_t op, const Encoder& cut, bool names_line = false, Seed kind = kNoSeed, int64_t seed = 0) {
+    if (doubts_settings_.get(followers_).ptr() == Py_True) call(followers_.attr("send_settings"));
     Encoder body;
-    body.put(op, line(), c10::GradMode::is_enabled(), kind, seed);
+    body.put(op, names_line ? line() : 0, c10::GradMode::is_enabled(), kind, seed);
     body.append(cut), body.put_all(message.changed);
     body.put(message.result_count), body.append(message.results), body.append(message.arguments);
     write(body);
@@ -204,13 +187,6 @@ class Outlet {
 
   static py::object address_of(const at::Tensor& whole) {
     return owned(PyLong_FromVoidPtr(whole.storage().unsafeGetStorageImpl()));
-  }
-
-  void send_settings() {
-    Settings now = Settings::now();
-    if (now.bytes == settings_.bytes && sent_settings_.get(followers_).is(settings_object_)) return;
-    call(followers_.attr("send_settings"));
-    settings_ = now, settings_object_ = sent_settings_.get(followers_);
   }
 
   int64_t line() {
@@ -270,9 +246,7 @@ class Outlet {
   Ring ring_;
   int64_t free_until_ = 0;
   Attribute lost_{"lost"}, found_by_watch_{"found_by_watch"}, manner_{"manner"}, are_alike_{"are_alike"};
-  Attribute are_checked_{"are_checked"}, sent_settings_{"settings"};
-  Settings settings_;
-  py::object settings_object_;
+  Attribute are_checked_{"are_checked"}, doubts_settings_{"may_settings_have_changed"};
   std::unordered_map<PyObject*, std::shared_ptr<Code>> codes_;
   std::pair<int64_t, int64_t> backward_line_{-1, 0};
   static inline int forks_ = 0;

@@ -39,9 +39,9 @@ inline uint64_t recipes_followed = 0;
 
 class Recipe {
  public:
-  // `stored` is given a gradient that autograd is storing. `outlet` is null where there are no followers.
-  Recipe(py::handle op, py::handle recipe, py::handle stored, std::shared_ptr<Outlet> outlet)
-      : stored_(py::reinterpret_borrow<py::object>(stored)), outlet_(std::move(outlet)) {
+  // `outlet` is null where there are no followers.
+  Recipe(py::handle op, py::handle recipe, py::object stored, py::object stream, std::shared_ptr<Outlet> outlet)
+      : stored_(stored), stream_(stream), outlet_(std::move(outlet)) {
     for (py::handle each : recipe.attr("results")) {
       Result& result = results_.emplace_back();
       if (PyCallable_Check(each.ptr())) {
@@ -63,14 +63,15 @@ class Recipe {
   bool follow(const c10::OperatorHandle& op, Stack& stack) const {
     size_t count = op.schema().arguments().size();
     const c10::IValue* given = stack.data() + stack.size() - count;
-    bool is_stored = !stored_.is_none() && is_storing_gradient();
-    // Before a backward pass first adds to a gradient, Python makes sure that nothing has failed.
-    static int64_t storing_task = -1;
-    int64_t task = torch::autograd::get_current_graph_task_id();
-    if (is_stored && std::exchange(storing_task, task) != task && !is_view_) return false;
-    Stack results;
+    const at::Tensor* leaf = stored_.is_none() ? nullptr : storing_leaf();
+    if (leaf && !is_view_) call(stored_, py::cast(*leaf), Py_None);
+    Stack results, changed;
+    if (!fixed_.empty()) {
+      changed.assign(given, given + count), given = changed.data();
+      for (const auto& [place, value] : fixed_) changed[place.index] = value;
+    }
     if (is_view_ ? !view(given, results) : !compute(op, given, count, results)) return false;
-    if (is_stored) call(stored_, split_object(results[0].unsafeToTensorImpl()));
+    if (leaf) call(stored_, py::cast(*leaf), split_object(results[0].unsafeToTensorImpl()));
     torch::jit::drop(stack, count);
     for (auto& result : results) stack.push_back(std::move(result));
     ++recipes_followed;
@@ -117,10 +118,11 @@ class Recipe {
     for (py::handle each : recipe.attr("sizes")) sizes_.push_back(along(each));
     for (py::handle each : recipe.attr("written")) written_.emplace_back(each);
     for (py::handle each : recipe.attr("kept")) kept_.emplace_back(each);
+    for (py::handle each : recipe.attr("fixed")) fixed_.emplace_back(Place(each[py::int_(0)]), each[py::int_(1)].cast<at::ScalarType>());
     if (py::object cut = recipe.attr("cut"); !cut.is_none()) {
       bounds_ = cut.attr("bounds").cast<std::vector<int64_t>>(), repeats_ = cut.attr("repeats").cast<int64_t>();
     }
-    session_ = parts_[0].layout.session, seed_ = recipe.attr("seed");
+    session_ = parts_[0].layout.session, seed_ = recipe.attr("seed"), names_line_ = recipe.attr("names_line").cast<bool>();
     slots_ = py::len(session_.attr("devices").attr("held"));
   }
 
@@ -138,9 +140,8 @@ class Recipe {
       if (result.layout) put_form(result.form, *result.layout);
     }
     for (const auto& [place, layout] : parts_) {
-      Encoder& form = roles_.emplace_back(Role{place, layout.is_sum() ? kWindow : kRows}).form;
-      form.put(layout.dtype.toScalarType());
-      if (layout.is_sum()) form.put(false);
+      Encoder& form = roles_.emplace_back(Role{place, layout.is_sum() ? kTerm : kRows}).form;
+      if (!layout.is_sum()) form.put(layout.dtype.toScalarType());
       put_form(form, layout);
     }
     for (const Place& place : kept_) roles_.push_back({place, kAsHeld});
@@ -183,11 +184,13 @@ class Recipe {
         (c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::Python) |
          c10::DispatchKeySet(c10::DispatchKey::Python)));
     Remotes remotes(results_.size(), py::none());
-    if (outlet_ ? !instruct(given, count, remotes) : !seed_.is_none()) return false;
+    Message message;
+    if (outlet_ ? !instruct(message, given, count, remotes) : !seed_.is_none()) return false;
     for (const Place& place : written_) {
       if (!parts_[0].layout.is_sum()) classes->copy.set(place.storage(given), Py_None);
     }
     run(op, rows);
+    std::ranges::for_each(message.mirrored, watch);  // as `only_reading` in `_comm/copies.py` does
     if (!written_.empty()) {
       results.emplace_back(written_[0].get(given));
       return true;
@@ -212,10 +215,10 @@ class Recipe {
       bool is_current = layout.is_sum() ? Py_IS_TYPE(storage, classes->sum) && classes->dtype.of(storage) == layout.dtype_object.ptr()
                                         : Py_IS_TYPE(storage, classes->rows) && classes->exposed.of(storage) == Py_False;
       const at::Tensor* part = is_current ? part_of(storage, slot) : nullptr;
-      if (part == nullptr || part->dtype() != layout.dtype || part->is_conj() || part->is_neg()) return false;
+      if (part == nullptr || (part->dtype() != layout.dtype && !layout.is_sum()) || part->is_conj() || part->is_neg()) return false;
       const Window& window = layout.window_in(slot);
       bool is_all = !window.offset && part->sizes().equals(window.size) && part->strides().equals(window.stride);
-      place.put(row, is_all ? *part : view_of(*part, window, layout.dtype));
+      place.put(row, is_all ? *part : view_of(*part, window, part->dtype()));
     }
     for (const Place& place : kept_) {
       const at::Tensor* part = part_of(place.storage(given), slot);
@@ -240,8 +243,7 @@ class Recipe {
     return true;
   }
 
-  bool instruct(const c10::IValue* given, size_t count, Remotes& remotes) const {
-    Message message;
+  bool instruct(Message& message, const c10::IValue* given, size_t count, Remotes& remotes) const {
     auto role = roles_.begin();
     for (size_t index = 0; index < count; ++index) {
       if (role == roles_.end() || role->place.index != index) {
@@ -259,14 +261,14 @@ class Recipe {
       }
     }
     if (!Outlet::fits(message)) return false;
-    py::object seed = seed_.is_none() ? py::int_(0) : call(seed_);
+    py::object seed = seed_.is_none() ? py::object() : call(seed_);
     if (seed.is_none()) return false;
     for (const Place& place : written_) message.changed.push_back(number_of(classes->remote.of(place.storage(given))));
     for (size_t at = 0; written_.empty() && at < results_.size(); ++at, ++message.result_count) {
       if (results_[at].layout || results_[at].joiner) remotes[at] = outlet_->new_remote();
       message.results.put(remotes[at].is_none() ? 0 : number_of(remotes[at])), message.results.append(results_[at].form);
     }
-    outlet_->send(message, op_number_, cut_, seed_.is_none() ? kNoSeed : home().is_cuda() ? kOnCard : kOnCpu, seed.cast<int64_t>());
+    outlet_->send(message, op_number_, cut_, names_line_, !seed ? kNoSeed : home().is_cuda() ? kOnCard : kOnCpu, seed ? seed.cast<int64_t>() : 0);
     return true;
   }
 
@@ -319,7 +321,7 @@ class Recipe {
       if (PySet_Add(remote_storages_.ptr(), owned(PyWeakref_NewRef(storage.ptr(), forget_storage_.ptr())).ptr())) owned(nullptr);
     }
     if (layout->is_sum()) {
-      classes->stream.set(storage, layout->device.is_cpu() ? py::none() : call(classes->stream_of, PyList_GET_ITEM(parts.ptr(), 0)));
+      classes->stream.set(storage, stream_);
       classes->dtype.set(storage, layout->dtype_object);
       classes->reduction.set(storage, Py_None);
       classes->total.set(storage, Py_None);
@@ -332,15 +334,16 @@ class Recipe {
     return layout->holding(storage, parts);
   }
 
-  bool is_view_, gives_list_ = false;
+  bool is_view_, gives_list_ = false, names_line_ = false;
   std::vector<Result> results_;
   std::vector<Part> parts_;
   std::vector<Along> cuts_, sizes_;
   std::vector<Place> written_, kept_;
+  std::vector<std::pair<Place, c10::IValue>> fixed_;
   std::vector<int64_t> bounds_;  // of the cut, if the parts are rows
   int64_t repeats_ = 1;
   size_t slots_ = 1;
-  py::object session_, seed_, stored_;
+  py::object session_, seed_, stored_, stream_;
   std::shared_ptr<Outlet> outlet_;
   int64_t op_number_ = 0;
   Encoder cut_;

@@ -34,8 +34,8 @@ struct AskingKernel final : c10::OperatorKernel {
 
 class RepeatKernel final : public c10::OperatorKernel {
  public:
-  RepeatKernel(std::shared_ptr<Outlet> outlet, py::handle op)
-      : outlet_(std::move(outlet)), op_(op), is_own_(op.attr("namespace").cast<std::string>() == "abreast") {
+  RepeatKernel(std::shared_ptr<Outlet> outlet, py::handle op, bool is_factory)
+      : outlet_(std::move(outlet)), op_(op), is_factory_(is_factory) {
     no_cut_.put(1, 0);
   }
 
@@ -58,7 +58,7 @@ class RepeatKernel final : public c10::OperatorKernel {
     using Key = c10::DispatchKey;
     auto local = c10::impl::tls_local_dispatch_key_set();
     c10::DispatchKeySet transforms({Key::Tracer, Key::VmapMode, Key::FuncTorchDynamicLayerFrontMode, Key::Functionalize});
-    bool is_within_kernel = local.excluded_.has(Key::ADInplaceOrView) && !is_own_;
+    bool is_within_kernel = local.excluded_.has(Key::ADInplaceOrView) && !is_factory_;
     return is_following && !is_within_kernel && !local.included_.has_any(transforms) && !has_dispatch_mode();
   }
 
@@ -102,16 +102,15 @@ class RepeatKernel final : public c10::OperatorKernel {
     auto given = torch::jit::last(stack, arguments.size());
     if (!is_worth_it(given)) return false;
     Message message;
-    c10::SmallVector<std::pair<at::Tensor, py::object>, 4> mirrored, read;
+    c10::SmallVector<std::pair<at::Tensor, py::object>, 4> mirrored;
     for (size_t at = 0; at < given.size(); ++at) {
       if (!outlet_->put_value(message, given[at])) return false;
-      // Some kernels ask to write what they only read, and its mirror would be taken for stale.
-      if (!is_written(arguments[at]) && !given[at].isTensor()) continue;
+      if (!is_written(arguments[at])) continue;
       for_tensors(given[at], [&](const at::Tensor& tensor) {
         PyObject* remote = outlet_->entire(tensor);
         if (remote == nullptr || !Py_IS_TYPE(remote, classes->remote_class)) return;
-        (is_written(arguments[at]) ? mirrored : read).emplace_back(tensor, py::reinterpret_borrow<py::object>(remote));
-        if (is_written(arguments[at])) message.changed.push_back(number_of(remote));
+        mirrored.emplace_back(tensor, py::reinterpret_borrow<py::object>(remote));
+        message.changed.push_back(number_of(remote));
       });
     }
     if (!Outlet::fits(message)) return false;
@@ -129,9 +128,7 @@ class RepeatKernel final : public c10::OperatorKernel {
     if (!op_number_) op_number_ = outlet_->constant(op_);
     outlet_->send(message, op_number_, no_cut_);
     for (const auto& [tensor, remote] : mirrored) outlet_->adopt(tensor, remote);
-    for (const auto& [tensor, remote] : read) {
-      if (!is_watched(tensor)) outlet_->adopt(tensor, remote);
-    }
+    std::ranges::for_each(message.mirrored, watch);  // as `only_reading` in `_comm/copies.py` does
     ++recipes_followed;
     return true;
   }
@@ -139,7 +136,7 @@ class RepeatKernel final : public c10::OperatorKernel {
   std::shared_ptr<Outlet> outlet_;
   py::handle op_;  // `operator_of` holds it
   int64_t op_number_ = 0;
-  bool is_own_;
+  bool is_factory_;
   Encoder no_cut_;
 };
 

@@ -1,7 +1,7 @@
 // The instruction that the extension writes and reads: one call of an operator, described in full.
 //
 // It starts with a zero byte, which no marshalled instruction does. The rest is a series of variable-length integers:
-// the numbers to drop, the operator, the line, whether gradients are on, a seed, the cut, the numbers that the call
+// the numbers to drop, the operator, the line or 0, whether gradients are on, a seed, the cut, the numbers that the call
 // writes to, its results, and its arguments. Windows are the whole tensor's, so no part grows with the devices but the cut.
 #pragma once
 
@@ -19,7 +19,8 @@ enum Tag {
   kNumber,     // a Python number that stands for a tensor
   kInline,     // a small whole tensor, with its bytes
   kAsHeld,
-  kWindow,     // on a mirror, or on a term of a sum
+  kWindow,     // on a mirror
+  kTerm,       // a window on a term of a sum, which may be of a wider type than the sum
   kRows,       // of a split tensor, in a part
   kNarrowed,   // the device's rows of the whole tensor that follows
 };

@@ -20,6 +20,7 @@ from abreast._base.geometry import Cut, Window, conventional, local_window, pack
 from abreast._base.order import ORDER
 from abreast._base.simulated import seeing_cards
 from abreast._comm import copies
+from abreast._comm.capture import Capture
 from abreast._comm.foreign_kernels import foreign_kernel, library_function
 from abreast._comm.instructions import Remote
 from abreast._split.kernels import tapes
@@ -82,7 +83,7 @@ class Kernel:
 
 
 def is_traced() -> bool:
-    is_captured = torch.jit.is_tracing() or torch.compiler.is_compiling() or _torch.is_faking()
+    is_captured = torch.jit.is_tracing() or torch.compiler.is_compiling() or _torch.is_faking() or Capture.is_under_way
     return is_captured or _torch.transforms_are_active() or functions.is_in_forward_mode()
 
 
@@ -240,13 +241,13 @@ class _Call:
         ]
         read = [each for row in local for each, rows in zip(row, manner.rows, strict=True) if not rows]
 
-        def run() -> None:
-            with copies.only_reading([*read, *also_read]):
-                for slot, (tape, device) in enumerate(zip(own, devices.held, strict=True)):
-                    if device not in self._idle:
-                        with _on(devices.place(self._home, slot)):
-                            step(tape, device, local[slot])
+        def run_steps() -> None:
+            for slot, (tape, device) in enumerate(zip(own, devices.held, strict=True)):
+                if device not in self._idle:
+                    with _on(devices.place(self._home, slot)):
+                        step(tape, device, local[slot])
 
+        run = functools.partial(copies.only_reading, [*read, *also_read], run_steps)
         _forget_gathered([each.split_storage for each, rows in pairs if rows])
         if devices.followers is None:
             run()

@@ -34,7 +34,9 @@ def _known(module: str, name: str) -> Known | None:
         return LIGER.get(name)
     if module.startswith("trl.kernels."):
         return TRL.get(name)
-    return FLASH_ATTN.get(name) if module.endswith(".flash_attn_interface") else None  # its package has several names
+    # Releases 2 and 3 have several names for their package, or none.
+    is_flash_attn = f".{module}".endswith((".flash_attn_interface", ".flash_attn.cute.interface"))
+    return FLASH_ATTN.get(name) if is_flash_attn else None
 
 
 def _apply(stock: Callable[..., Any], function: type, /, *args: Any, **kwargs: Any) -> Any:

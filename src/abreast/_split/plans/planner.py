@@ -13,19 +13,23 @@ from abreast._ops.rules.attention import BY_QUERIES
 from abreast._ops.rules.notation import COMPOSITIONS
 from abreast._ops.rules.pointwise import rule_of
 from abreast._ops.rules.random import DROPOUT, WHOLE_DROPOUT
+from abreast._ops.rules.reductions import HALF_PRECISION
 from abreast._split.layout import PerDevice
 from abreast._split.plans import ragged
+from abreast._split.plans.batch_norm import batch_norm_plan
 from abreast._split.plans.by_index import lookups
 from abreast._split.plans.choice import choose
 from abreast._split.plans.dropout import DropoutPlan
 from abreast._split.plans.masks import mask_plan
 from abreast._split.plans.operands import Plan, Signature
 from abreast._split.plans.recipes import Recipe
+from abreast._split.plans.recurrent import casting_on_followers
 from abreast._split.plans.rows import RowPlan
 from abreast._split.plans.samples import planning
 from abreast._split.plans.sums import SumPlan, sum_plan
 from abreast._split.plans.views import ViewPlan, reshape_in_place, view_of_whole
 from abreast._split.plans.whole import WholePlan
+from abreast._split.plans.wide_sums import WideSumPlan, widened_sum
 from abreast._split.shortcuts import extension_for, outlet_for
 from abreast._split.tally import Reason
 from abreast._split.tensor import SplitTensor, is_in_sample, kept
@@ -35,14 +39,14 @@ if TYPE_CHECKING:
     from abreast._split.session import Session
 
 _COPIES = (aten.clone, aten._to_copy)
-_WITH_RECIPES = (RowPlan, ViewPlan, SumPlan, DropoutPlan)
+_WITH_RECIPES = (RowPlan, ViewPlan, SumPlan, DropoutPlan, WideSumPlan)
 
 
 class Planned(NamedTuple):
     run: Plan
     core: Plan  # `run`, without what looks after subclasses and gradients
     teaches: "Session | None" = None  # set if the extension is to be taught the recipe
-    stored: Callable[[SplitTensor], None] | None = None  # for the result, if autograd is storing it as a gradient
+    stored: Callable[[Tensor, SplitTensor | None], None] | None = None  # for a call that stores a leaf's gradient
 
     @property
     def recipe(self) -> Recipe | None:
@@ -80,6 +84,8 @@ def _make_plan(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any
         plan = ViewPlan(operator, args, kwargs)
     else:
         plan = _computing_plan(signature, Call(operator, args, kwargs), [*args, *kwargs.values()])
+    if operator.op is aten._cudnn_rnn.default and args[3] is not None and args[3].dtype in HALF_PRECISION:
+        plan = functools.partial(casting_on_followers, signature.session, plan)
     gradients, is_on_cards = signature.session.gradients, signature.home.type == "cuda" and not operator.is_view
     ordered = functools.partial(_noting_streams, signature, plan) if is_on_cards else plan
     watched = gradients.watch(operator, ordered)
@@ -129,10 +135,13 @@ def _computing_plan(signature: Signature, call: Call, row: Sequence[Any]) -> Pla
     except (IndexError, ValueError):  # the arguments are invalid, and the operator had better be the one to say so
         axes = None
     if axes is None:
-        return mask_plan(signature, call, _composed(signature, WholePlan(signature, Reason.MIXES_ROWS)))
+        return mask_plan(
+            signature, call, _pooled(signature, call, _composed(signature, WholePlan(signature, Reason.MIXES_ROWS)))
+        )
     choice = choose(signature, call, axes)
     if isinstance(choice, Reason):
-        return _composed(signature, planning.recutting(signature, call, axes, None, WholePlan(signature, choice)))
+        recut = planning.recutting(signature, call, axes, None, WholePlan(signature, choice))
+        return _pooled(signature, call, _composed(signature, recut))
 
     split = RowPlan(signature, axes, choice, lambda reason: WholePlan(signature, reason))
     plan = split
@@ -144,6 +153,14 @@ def _computing_plan(signature: Signature, call: Call, row: Sequence[Any]) -> Pla
         return plan
     recut = planning.recutting(signature, call, axes, choice, plan)
     return _composed(signature, recut) if plan is split else recut
+
+
+def _pooled(signature: Signature, call: Call, otherwise: Plan) -> Plan:
+    """For the commonest operators that need all rows, which have plans of their own."""
+    if (widened := widened_sum(signature, call)) is not None:
+        plan = _computing_plan(Signature(signature.operator, *widened), Call(signature.operator, *widened), widened[0])
+        return WideSumPlan(plan, call.self.dtype) if isinstance(plan, RowPlan) else otherwise
+    return batch_norm_plan(signature, call, otherwise)
 
 
 def _is_cut_by_queries(call: Call) -> bool:

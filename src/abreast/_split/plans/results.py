@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from abreast._base.geometry import Window, conformed, densified, packed, resized, stretched
+from abreast._comm.followers import Followers
 from abreast._ops.rules.notation import Held
 from abreast._ops.rules.notation import Term as Labels
 from abreast._split.axis_choice import Site
@@ -36,7 +37,10 @@ class Joiner:
     Every device must settle on the same strides. With `contiguous`, the sample's are not trusted to be those.
     """
 
-    def __init__(self, session: "Session", choice: Choice, rows: int, *, contiguous: bool) -> None:
+    def __init__(
+        self, session: "Session", choice: Choice, rows: int, wholes: Sequence[Tensor], *, contiguous: bool
+    ) -> None:
+        self._wholes = wholes
         self._session = session
         self._choice = choice
         self._rows = rows
@@ -53,6 +57,8 @@ class Joiner:
             return lambda results, origin, remotes: kind(
                 [join(each, origin, remotes) for join, each in zip(joins, zip(*results, strict=True), strict=True)]
             )
+        if terms[0] is Held.SAME and (followers := self._session.devices.followers) and self._is_new(sample):
+            return self._mirrored(followers)
         if terms[0] is Held.SAME or not isinstance(sample, Tensor):
             self.layouts.append(None)
             self.keeps.append(None)
@@ -84,6 +90,23 @@ class Joiner:
         else:
             window = stretched(size, stride, axis, whole[axis])
         return self._split(window, element, axis)
+
+    def _is_new(self, sample: Any) -> bool:
+        """Whether it is more than a number, and no argument. cuDNN packs a recurrent layer's weights into one such."""
+        if not (self._wholes and isinstance(sample, Tensor) and sample.numel() > 1):
+            return False
+        return not any(sample.untyped_storage() is each.untyped_storage() for each in self._wholes)
+
+    def _mirrored(self, followers: Followers) -> Join:
+        self.layouts.append(None)
+        self.is_simple, at = False, self._keep(as_it_is)
+
+        def join(results: Sequence[Tensor], origin: Site | None, remotes: Sequence[Any]) -> Tensor:
+            if followers.are_alike and not followers.mirrors.has_entire(results[0]):
+                followers.mirrors.adopt_results(results, [remotes[at]])
+            return results[0]
+
+        return join
 
     def _keep(self, step: Step) -> int:
         """Returns the result's place among those that followers keep."""

@@ -7,6 +7,8 @@ from typing import Any
 
 from abreast._base.errors import is_out_of_memory
 from abreast._base.geometry import is_dense
+from abreast._comm import copies
+from abreast._ops.operators import OWN_NAMESPACES
 from abreast._ops.rules.notation import Axes, Held
 from abreast._split.layout import Layout
 from abreast._split.plans import recipes
@@ -36,6 +38,9 @@ class RowPlan:
         self._rows = [choice.cut.rows(device) for device in devices.held]
         self._keeps_state = any(term_of(axes, operand) is Held.OWN for operand in signature.operands)
         self._written = [operand.place for operand in signature.operands if operand.name in operator.written]
+        # Someone else's operator may write to more than its schema says.
+        is_trusted = operator.op.namespace in OWN_NAMESPACES and devices.copies_wholes
+        self._read = [operand.place for operand in signature.operands if operand.layout is None and is_trusted]
         self._source = next((operand.place for operand in choice.axes if choice.fits(operand)), None)
         self._sizes = [
             (signature.place_of(name), axis)
@@ -77,8 +82,11 @@ class RowPlan:
         else:
             # Take everything before any device writes: two arguments may share a storage.
             rows = [self._local(given, slot) for slot in self._slots]
+        run = self._run if self._join else self._run_first
         try:
-            results, remotes = (self._run if self._join else self._run_first)(given, rows, streams)
+            results, remotes = copies.only_reading(
+                [place.get(given) for place in self._read], run, given, rows, streams
+            )
         except CannotSplit:
             self._instead = self._whole(Reason.NO_RULE)
             return self._instead(args, kwargs)
@@ -139,7 +147,8 @@ class RowPlan:
                 instructor.forgive()
             raise self._in_whole_terms(error, rows[0], streams) from None
         length = self._rows[0] or STAND_IN_ROWS if sample is None else STAND_IN_ROWS
-        joiner = Joiner(self._signature.session, choice, length, contiguous=is_small and self._keeps_state)
+        wholes = [place.get(given) for place in self._read]
+        joiner = Joiner(self._signature.session, choice, length, wholes, contiguous=is_small and self._keeps_state)
         outputs = [Held.SAME] if is_in_place else self._axes.outputs
         join = joiner.learn(results[0] if sample is None else sample, outputs, self._axes.combine)
         self._no_remotes = [None] * len(joiner.keeps)
@@ -168,7 +177,8 @@ class RowPlan:
             return None
         dealt = [(in_schema(place), deal) for place, deal in self._instructor.dealt] if self._instructor else []
         written, kept = list(map(in_schema, self._written)), list(map(in_schema, self._kept))
-        return RowRecipe(parts, written, results, choice.cut, cuts, sizes, kept, dealt)
+        recipe = RowRecipe(parts, written, results, choice.cut, cuts, sizes, kept, dealt)
+        return recipe.naming_line_if_likely_to_fail(self._signature)
 
     def _in_whole_terms(self, error: Exception, row: list[Any], streams: OwnStreams | None) -> Exception:
         if not self._keeps_state and not is_out_of_memory(error):

@@ -48,8 +48,9 @@ class Bucket:
 
     def arrive(self) -> None:
         """Each member that has not been written meanwhile gets its copy."""
-        follow(self._stream, self._joining())
-        wholes = self._followers.apart(self._joining, self._home, _unpacked, self._forms, self._followers.count)
+        followers, joined = self._followers, self._joining()
+        follow(self._stream, joined)
+        wholes = followers.apart(self._joining, joined, self._home, _unpacked, self._forms, followers.count)
         for (reference, dtype), whole in zip(self._members, wholes, strict=True):
             if (storage := reference()) is not None and storage.copies.get(dtype) is self:
                 storage.copies[dtype], storage.stream = whole, stream_of(whole)

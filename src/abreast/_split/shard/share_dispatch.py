@@ -10,11 +10,13 @@ from abreast import _torch
 from abreast._base.geometry import Cut, Window, blank_like, is_dense
 from abreast._base.order import ORDER
 from abreast._base.trees import tensors_in
+from abreast._comm.capture import Capture
 from abreast._comm.groups import share_length
 from abreast._ops.operators import Call, Operator, aten, operator_of
 from abreast._ops.rules.notation import named
 from abreast._ops.rules.pointwise import READS_NO_VALUES
 from abreast._ops.rules.reductions import reduced_dims
+from abreast._split.cuda_graphs import is_captured, run_captured
 from abreast._split.dispatch import plan_for
 from abreast._split.layout import Element, cut_layout
 from abreast._split.plans.views import reshape_in_place
@@ -48,6 +50,8 @@ def dispatch(cls: type, op: Any, types: Any, args: Sequence[Any] = (), kwargs: M
         if operator.is_view and isinstance(args[0], ShardedTensor):
             views = plan_for(op, args, kwargs).run(args, kwargs)  # which teaches the extension nothing
             return as_sharded(views) if isinstance(views, SplitTensor) else list(map(as_sharded, views))
+        if Capture.is_under_way and is_captured(op, args, kwargs):
+            return run_captured(op, args, kwargs)  # which refuses
         storages = [tensor.split_storage for tensor in _sharded_in(args, kwargs)]
         for storage in storages:
             storage.before_use()

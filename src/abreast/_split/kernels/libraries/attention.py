@@ -1,4 +1,4 @@
-"""flash-attn and torch's `varlen_attn`.
+"""flash-attn 2, 3 and 4, and torch's `varlen_attn`.
 
 flash-attn is split at its autograd Functions, and not at the operators beneath them: the packed forms have those write
 into a `torch.empty`, which is whole. A batch of variable lengths is cut between its sequences.
@@ -22,6 +22,10 @@ from abreast._split.tally import Reason, Why
 from abreast._split.tensor import is_split, values
 
 _QUERIES, _KEYS = ("q", "qkv", "query"), ("k", "v", "kv", "key", "value")
+# Options that name examples or tokens by their place in the whole batch, or that ask for more results.
+_UNSPLIT = """return_softmax return_aux block_table page_table seqused_q seqused_k qv q_descale k_descale v_descale
+    gather_kv_indices score_mod score_mod_bwd mask_mod aux_tensors aux_scalars block_sparse_tensors
+    block_sparse_tensors_bwd scheduler_metadata seqlen_k_per_split"""
 _QUERY_STARTS, _KEY_STARTS = ("cu_seqlens_q", "cu_seqlens", "cu_seq_q"), ("cu_seqlens_k", "cu_seq_k")
 
 
@@ -33,9 +37,7 @@ def _checked(arguments: Arguments) -> dict[str, Any]:
     given = with_defaults(arguments)
     if given.get("dropout_p"):
         raise RunsWhole(Reason.OWN_DRAWS)
-    if given.get("return_softmax") or any(
-        given.get(name) is not None for name in ("block_table", "seqused_k", "return_aux")
-    ):
+    if any(given.get(name) is not None and given[name] is not False for name in _UNSPLIT.split()):
         raise RunsWhole(Reason.NO_RULE)
     return given
 
@@ -88,10 +90,15 @@ def _by_sequences(kernel: Kernel, arguments: Arguments) -> Any:
         changes["alibi_slopes"] = InRows(given["alibi_slopes"], Along(0, Cut(tuple(edges))))
     pairs = sum((b - a) * (d - c) for (a, b), (c, d) in zip(pairwise(of_queries), pairwise(of_keys), strict=True))
     own = Arguments(arguments.signature, {**arguments.arguments, **changes})  # type: ignore[arg-type]
-    result = run_on_rows(kernel, own.args, own.kwargs, [by_queries], pairs * _width(tensors[0]))
+    joins = [by_queries, by_queries._replace(axis=1)]  # release 4 also gives each head's log-sum-exp for each query
+    result = run_on_rows(kernel, own.args, own.kwargs, joins, pairs * _width(tensors[0]))
     # The residual stream keeps its own cut.
     is_moved = like is tensors[0] and not by_queries.fits(like)
-    return recut_both_ways(session, result, 0, own_cut) if is_moved else result
+    if not is_moved:
+        return result
+    if isinstance(result, tuple):
+        return recut_both_ways(session, result[0], 0, own_cut), *result[1:]
+    return recut_both_ways(session, result, 0, own_cut)
 
 
 def _on_host(starts: Tensor, is_watched: bool) -> list[int]:
@@ -117,14 +124,16 @@ def _own_starts(starts: Tensor, sequences: tuple[int, int]) -> Tensor:
     return starts[first : stop + 1] - starts[first]
 
 
-_OPTIONS = """dropout_p softmax_scale causal window_size softcap alibi_slopes deterministic return_softmax block_table
-    is_grad_enabled"""
 _LENGTHS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
+# Those of all three releases, which order them differently.
+_OPTIONS = f"""dropout_p softmax_scale causal window_size softcap alibi_slopes deterministic is_grad_enabled
+    attention_chunk num_splits pack_gqa num_heads_q sm_margin learnable_sink return_lse min_seqlen_k
+    disable_scheduler_metadata {_UNSPLIT}"""
 FLASH_ATTN = {
     "FlashAttnFunc": Known("q k v", _OPTIONS, _by_batch),
     "FlashAttnKVPackedFunc": Known("q kv", _OPTIONS, _by_batch),
     "FlashAttnQKVPackedFunc": Known("qkv", _OPTIONS, _by_batch),
-    "FlashAttnVarlenFunc": Known(f"q k v {_LENGTHS}", _OPTIONS, _by_sequences),
+    "FlashAttnVarlenFunc": Known("q k v", f"{_LENGTHS} {_OPTIONS}", _by_sequences),
     "FlashAttnVarlenKVPackedFunc": Known(f"q kv {_LENGTHS}", _OPTIONS, _by_sequences),
     "FlashAttnVarlenQKVPackedFunc": Known("qkv cu_seqlens max_seqlen", _OPTIONS, _by_sequences),
 }

@@ -12,7 +12,7 @@ WAYS: Table[Way] = Table()
 WAYS.add(named("_embedding_bag _embedding_bag_forward_only"), bags.forward)
 WAYS |= {aten._embedding_bag_backward: bags.backward, aten._embedding_bag_per_sample_weights_backward: bags.of_weights}
 WAYS |= {aten._ctc_loss.default: ctc.forward, aten._ctc_loss_backward.default: ctc.backward}
-WAYS |= {aten._use_cudnn_ctc_loss: ctc.uses_cudnn}
+WAYS.add(named("_use_cudnn_ctc_loss _use_miopen_ctc_loss"), ctc.uses_cudnn)
 WAYS |= {aten._cudnn_rnn: packed.forward, aten._cudnn_rnn_backward: packed.backward}
 
 

@@ -60,6 +60,8 @@ def forward(local: Local, call: Call) -> Any:
         return NotImplemented
     order = _Order.of(call, Cut.even(sizes[0], local.count))
     output, hidden, cell, reserve, buffer = _on_each(local, call, order, {}, list(range(5)))
+    if call.weight_buf is None and (followers := local.session.devices.followers) and buffer.remote:
+        followers.mirrors.adopt_results(buffer.own, [buffer.remote])  # every device has packed the weights alike
     last_cell = cell.own[0] if call.cx is None else order.states(local, cell)
     return (
         order.packed(local, output),

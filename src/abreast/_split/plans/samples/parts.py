@@ -1,5 +1,6 @@
 """What the devices hold between a split tensor and the next: slabs with halos, which are no tensor's parts."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,7 +10,8 @@ from torch import Tensor
 from abreast import _torch
 from abreast._base.errors import is_out_of_memory
 from abreast._base.geometry import Cut, Shape, Window, conventional, packed, resized
-from abreast._base.trees import leaves
+from abreast._base.trees import leaves, tensors_in
+from abreast._comm import copies
 from abreast._comm.instructions import Remote
 from abreast._ops.operators import Call, bound
 from abreast._split.axis_choice import Site
@@ -82,7 +84,9 @@ class Local:
         """The operator itself, with other tensors and each device's own arguments. Gives the `wanted` results."""
         given = {**call.given, **tensors}
         form = _Form(call.operator.op, tuple(given), call.keywords, changes, wanted)
-        return self.each(_call, form, list(given.values()), results=len(wanted))
+        run = functools.partial(self.each, _call, form, list(given.values()), results=len(wanted))
+        read = tensors_in(value for name, value in given.items() if name not in call.operator.written)
+        return copies.only_reading(read, run)
 
     def rows(self, tensor: Any) -> Parts:
         own = parts_of(tensor)
