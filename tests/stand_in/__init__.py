@@ -1,13 +1,13 @@
 """Virtual GPUs give C++ only CPU tensors, so they never run the code that a card does. The stand-in does.
 
 It is a library that takes the place of CUDA, cuBLAS, cuDNN and NCCL under a CUDA build of torch. All of torch's own
-code then runs, with kernels that do nothing. So it shows errors, collectives, memory and the host's time, and no values.
+code then runs, with idle kernels. So it shows errors, collectives, memory and the host's time, and no values.
 
     STAND_IN_CARDS, STAND_IN_GIB   how many cards the machine has, and the memory of one: 4 and 80
     STAND_IN_SM                    8 for an A100, which is the default, or 9 for an H100
     STAND_IN_FLAGS                 0 makes a flag that is read back false, and not true
     STAND_IN_LOGS                  a folder, where each process lists the cards that it opens, and its collectives
-    STAND_IN_FAULT                 "KIND CARD N": that card fails after N collectives, by `assert`, `nccl`, `hang` or `busy`
+    STAND_IN_FAULT                 "KIND CARD N": after N collectives that card fails: assert, nccl, hang or busy
 """
 
 import functools
@@ -22,8 +22,12 @@ from filelock import FileLock
 
 _SOURCES = Path(__file__).with_name("libraries")
 _PACKAGES = Path(sysconfig.get_path("purelib"))
-_INCLUDES = [_PACKAGES / each for each in ("nvidia/cu13/include", "nvidia/cudnn/include", "triton/backends/nvidia/include")]
-_CALLERS = [_PACKAGES / f"torch/lib/lib{name}.so" for name in ("torch_cuda", "c10_cuda", "torch_python", "caffe2_nvrtc")]
+_INCLUDES = [
+    _PACKAGES / each for each in ("nvidia/cu13/include", "nvidia/cudnn/include", "triton/backends/nvidia/include")
+]
+_CALLERS = [
+    _PACKAGES / f"torch/lib/lib{name}.so" for name in ("torch_cuda", "c10_cuda", "torch_python", "caffe2_nvrtc")
+]
 _REPLACED = re.compile(r"\b(?:__cuda|cuda|cu(?!File)[A-Z]|cublas|cudnn|nccl|nvrtc)\w*")
 
 

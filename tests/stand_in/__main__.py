@@ -1,4 +1,4 @@
-"""`python tests/stand_in COMMAND ...` runs a command on the stand-in, as in `python tests/stand_in abreast run x.py`."""
+"""`python tests/stand_in COMMAND ...` runs a command on the stand-in: `python tests/stand_in abreast run x.py`."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ from pathlib import Path
 
 sys.path[0] = str(Path(__file__).parents[1])
 
-import stand_in
+import stand_in  # noqa: E402
 
 if not sys.argv[1:]:
     sys.exit(__doc__)

@@ -106,7 +106,7 @@ void scale_upload(const void* address, size_t count, float factor) {
 
 int cudaMemcpyAsync(void* to, const void* from, size_t size, enum cudaMemcpyKind kind) {
   if (kind == cudaMemcpyHostToDevice) {
-    upload.address = size <= sizeof upload.content ? to : NULL;
+    upload.address = 1 < size && size <= sizeof upload.content ? to : NULL;
     upload.size = size;
     if (upload.address) memcpy(upload.content, from, size);
   } else if (kind == cudaMemcpyDeviceToHost && from == upload.address && size == upload.size) {

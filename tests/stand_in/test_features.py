@@ -1,0 +1,103 @@
+"""Each way of using abreast runs to its end on torch's CUDA code, with every rank in step."""
+
+import pytest
+from support import ROOT, write_script
+
+from stand_in.running import RUN, assert_ran_in_step, python, run
+
+pytestmark = pytest.mark.stand_in
+
+COUNTED = """
+    import json, torch, abreast
+    from torch import nn
+    from abreast._split import extension
+    from stand_in.counts import counting
+
+    model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(32)), nn.BatchNorm1d(1024)).cuda()
+    weight_bytes, forward, batches = sum(each.nbytes for each in model.parameters()), model, [torch.zeros(8, 1024)] * 5
+    {change}
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    for x in batches:
+        torch.cuda.reset_peak_memory_stats()
+        with counting() as counts:
+            optimizer.zero_grad()
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = forward(x.cuda(non_blocking=True)).float().square().mean()
+            loss.backward()
+            optimizer.step()
+    print(json.dumps(dict(
+        broadcast=counts.broadcast_bytes / weight_bytes, peak=torch.cuda.max_memory_allocated() / weight_bytes,
+        waits=counts.host_waits, split=abreast.explain().split_share, followed=extension.load().followed(),
+    )))
+"""
+
+
+def assert_split_in_step(outcome, ranks):
+    assert_ran_in_step(outcome, ranks)
+    assert outcome.answer["split"] > 0.99 and outcome.answer["followed"]
+    assert outcome.answer["broadcast"] < 0.01
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_the_demo(tmp_path, ranks):
+    source = f"""
+        import runpy, sys
+        from abreast._split import extension
+
+        sys.argv[1:] = "--steps", "4"
+        runpy.run_path({str(ROOT / "examples/diffusion_autoencoder.py")!r}, run_name="__main__")
+        print(extension.load().followed())
+    """
+    outcome = run(tmp_path, source, "-n", ranks)
+    assert_ran_in_step(outcome, ranks)
+    assert outcome.answer > 1000 and list(tmp_path.rglob("checkpoint.pt"))
+    assert float(outcome.errors.rpartition("% of the work was split")[0].rpartition(" ")[2]) > 99
+
+
+def test_under_shard_each_of_four_cards_holds_under_half_the_state(tmp_path):
+    outcome = run(tmp_path, COUNTED.format(change=""), "-n", 4, "--shard", gib=0.5)
+    assert_split_in_step(outcome, 4)
+    assert outcome.answer["peak"] < 2  # whole weights, gradients and Adam's state would be 4
+
+
+def test_a_cuda_graph_of_sharded_weights_is_refused_at_its_line(tmp_path):
+    source = """
+        import torch
+        model, x = torch.nn.Linear(1024, 1024).cuda(), torch.zeros(8, 1024).cuda()
+        model(x)
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            model(x)
+    """
+    outcome = run(tmp_path, source, "-n", 2, "--shard")
+    assert outcome.status == 2 and "train.py:5: a CUDA graph is capturing" in outcome.errors, outcome.errors
+
+
+@pytest.mark.parametrize("wrap", ["abreast.parallelize(model)", "forward = abreast.DataParallel(model)"])
+def test_a_model_that_is_spread_from_plain_python(tmp_path, wrap):
+    assert_split_in_step(python(tmp_path, write_script(tmp_path, COUNTED.format(change=wrap)), cards=3), 3)
+
+
+def test_a_pinned_loaders_rows_reach_each_card_with_no_wait_and_no_collective(tmp_path):
+    change = "batches = torch.utils.data.DataLoader(torch.zeros(5 * 512, 1024), 512, num_workers=1, pin_memory=True)"
+    outcome = run(tmp_path, COUNTED.format(change=change), "-n", 2)
+    assert_split_in_step(outcome, 2)
+    assert not outcome.answer["waits"]
+    assert not any(line.endswith(f" {256 * 1024 * 4}") for line in outcome.collectives[0])
+
+
+def test_a_compiled_model_under_autocast_keeps_its_weights_mirrored(tmp_path):
+    change = (
+        "model = nn.Sequential(nn.Linear(1024, 1024), nn.LayerNorm(1024), nn.GELU()).cuda(); weight_bytes = 4 << 20; "
+        "forward = torch.compile(lambda x: model(x) + torch.arange(1024, device=x.device))"
+    )
+    assert_split_in_step(run(tmp_path, COUNTED.format(change=change), "-n", 2), 2)
+
+
+@pytest.mark.parametrize(("ranks", "size", "precision"), [(1, 512, ""), (2, 1024, "--amp"), (4, 1024, "")])
+def test_the_ddpm_fits_an_a10g(tmp_path, ranks, size, precision):
+    arguments = ROOT / "examples/ddpm.py", "--size", size, "--steps", 3, *precision.split()
+    outcome = python(tmp_path, *RUN, "-n", ranks, "--fit", *arguments, gib=21.5)
+    assert outcome.status == 0 and "step 3: loss" in outcome.output, outcome.errors
+    assert "It will take" in outcome.errors
+    if ranks > 1:
+        assert_ran_in_step(outcome, ranks)

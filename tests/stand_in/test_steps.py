@@ -1,0 +1,89 @@
+"""What a steady step on torch's CUDA code sends, waits for and holds. Plain PyTorch's values are not to be had here."""
+
+from pathlib import Path
+
+import pytest
+
+from stand_in.running import RUN, assert_ran_in_step, python
+
+pytestmark = pytest.mark.stand_in
+BATCH_NORMS_OF_RESNET_50, MOST_OTHER_COLLECTIVES = 53, 16
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    outcome = python(tmp_path_factory.mktemp("steps"), *RUN, "-n", 2, Path(__file__).with_name("steps.py"))
+    assert_ran_in_step(outcome, 2)
+    return outcome
+
+
+def assert_weights_stay_put(counts):
+    assert counts["is_split"] and not counts["gathers"]
+    assert counts["broadcast_bytes"] < counts["weight_bytes"] / 100
+
+
+@pytest.mark.parametrize("model", ["resnet50", "gpt2", "lora_llama", "unet"])
+@pytest.mark.parametrize(("fused", "scaled"), [(True, False), (True, True), (False, True)])
+def test_under_a_hundredth_of_the_weights_travel_in_a_step(job, model, fused, scaled):
+    counts = job.answer["models"][f"{model} {fused} {scaled}"]
+    assert_weights_stay_put(counts)
+    pooling = 2 * BATCH_NORMS_OF_RESNET_50 * (model == "resnet50")
+    assert pooling < counts["collectives"] <= pooling + MOST_OTHER_COLLECTIVES
+
+
+def test_the_host_waits_for_its_card_only_to_read_the_loss(job):
+    assert job.answer["models"]["resnet50 True False"]["host_waits"] == 1
+
+
+@pytest.mark.parametrize("name", ["small_weights_under_autocast", "weight_norm_with_a_fused_optimizer"])
+def test_weights_that_reach_their_layer_changed_stay_put(job, name):
+    assert_weights_stay_put(job.answer[name])
+
+
+@pytest.mark.parametrize("dropout", [0, 0.1])
+@pytest.mark.parametrize("under_autocast", [False, True])
+def test_cudnns_recurrent_kernels_leave_their_weights_mirrored(job, dropout, under_autocast):
+    assert_weights_stay_put(job.answer["recurrent_decoders"][f"{dropout} {under_autocast}"])
+
+
+def test_they_do_so_on_packed_sequences_too(job):
+    assert_weights_stay_put(job.answer["packed_sequences"])
+
+
+def test_followers_do_not_repeat_warnings(job):
+    assert "contiguous chunk" not in job.errors
+
+
+def test_a_ctc_loss_gathers_nothing(job):
+    assert job.answer["ctc"]["is_split"] and not job.answer["ctc"]["gathers"]
+
+
+def test_no_host_waits_for_another_before_backward_ends(job):
+    assert job.answer["with_stopped_followers"] == [True]
+
+
+def test_batch_norm_is_one_instruction_each_way(job):
+    assert job.answer["instructions_of_batch_norm"] == [1, 1]
+
+
+def test_the_scripts_own_graph_runs_whole_and_its_replay_ends_the_mirrors(job):
+    answer = job.answer["own_cuda_graph"]
+    assert answer["collectives"] == 0 and answer["is_whole"]
+    assert answer["sent_after_replay"] and answer["is_split_again"]
+    assert "the script's own CUDA graph runs on one card" in answer["report"]
+
+
+def test_a_graphed_layer_works_between_split_ones(job):
+    assert job.answer["graphed_callable"] == {"replays": 2, "captured": 0}
+
+
+def test_each_of_two_cards_holds_half_the_activations(job):
+    assert 0.5 <= job.answer["peak_of_activations"] < 0.56
+
+
+def test_the_start_connects_what_large_tensors_need(job):
+    start = job.collectives[0][
+        : job.collectives[0].index(next(each for each in job.collectives[0] if "broadcast" in each))
+    ]
+    large = {name for name, *_, nbytes in map(str.split, start) if int(nbytes) >= 1 << 22}
+    assert {"all_reduce", "all_gather"} <= large and large & {"all_to_all", "send"}
