@@ -108,6 +108,8 @@ class Followers(Devices):
     def run_pooling(
         self, routine: Pooling, rows: Sequence[Sequence[Any]], followers_row: Sequence[Any], results: int
     ) -> tuple[list[list[Tensor]], Sequence[Remote]]:
+        if rows[0][0].is_cpu:
+            return self._pool_through_answers(routine, rows[0], followers_row, results)
         held: list[Remote] = []
         with ORDER:
             remotes, call = self._call(routine, followers_row, results, held, (), False)
@@ -117,6 +119,20 @@ class Followers(Devices):
             except Exception:
                 self.stream.forgive()
                 raise
+
+    def _pool_through_answers(
+        self, routine: Pooling, row: Sequence[Any], followers_row: Sequence[Any], results: int
+    ) -> tuple[list[list[Tensor]], Sequence[Remote]]:
+        """On the CPU the host is the device and must wait anyway, and gloo would take a millisecond."""
+        with ORDER:
+            given = [self._defined(routine), list(followers_row)]
+            contribute = functools.partial(routine.contribution, 0, *row)
+            (remote,), own = self.run(_contribution, given, 1, then=contribute, names_line=False)
+            pieces = self.all_gather([own.view(torch.uint8)], [own.nbytes] * self.count, remote)
+            gathered = (pieces if isinstance(pieces, Tensor) else torch.stack(list(pieces))).view(own.dtype)
+            finish = functools.partial(routine.results, 0, gathered, *row)
+            remotes, made = self.run(_pooled, [*given, gathered], results, then=finish, names_line=False)
+        return [made], remotes
 
     def _pool(self, routine: Pooling, row: Sequence[Any], call: tuple[Any, ...]) -> list[Tensor]:
         """The lead's own share. The followers hear of the call only once nothing can keep it from their all-gather."""
@@ -141,11 +157,14 @@ class Followers(Devices):
         self._refuse_forks()
         if self.may_settings_have_changed:
             self.send_settings()
-        defined = self._routines.get(routine) or self._routines.setdefault(routine, self.define(pickled(routine)))
+        defined = self._defined(routine)
         arguments, remotes = self._arguments(row, held), [self.stream.remote() for _ in range(results)]
         made, changed = [each.number for each in remotes], [each.number for each in written if each]
         line = tuple(user_line()) if names_line else None
         return remotes, (defined.number, arguments, made, changed, line, torch.is_grad_enabled(), self.manner())
+
+    def _defined(self, routine: Routine | Pooling) -> Remote:
+        return self._routines.get(routine) or self._routines.setdefault(routine, self.define(pickled(routine)))
 
     def doubt_settings(self) -> None:
         """Have the settings that kernels read compared with the followers' before the next instruction."""
@@ -337,3 +356,11 @@ class Followers(Devices):
                 f"{user_line()}: a forked process has read a split tensor, whose other parts only the script's own "
                 "process can gather. Give it tensor.cpu() from a card, or abreast.whole(tensor), before it is forked."
             )
+
+
+def _contribution(device: int, routine: Pooling, row: list[Any]) -> list[Tensor]:
+    return [with_memory(routine.contribution(device, *routine.followers_row(device, row))).view(torch.uint8)]
+
+
+def _pooled(device: int, routine: Pooling, row: list[Any], gathered: Tensor) -> list[Tensor]:
+    return routine.results(device, gathered, *routine.followers_row(device, row))
