@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from abreast._ops.batch_norm_kernels import input_gradient, normalised
+
 aten = torch.ops.aten
 
 
@@ -76,7 +78,17 @@ def _scaled(x, y):
     return F.scaled_mm(left, right, scale * 2, by_tensor, scale / 4, by_tensor, output_dtype=torch.float32)
 
 
+@torch.no_grad()
+def _batch_norm_by_position(x, gradient):
+    """The halves of BatchNorm that --fit runs in chunks."""
+    mean, invstd, *sums = (
+        torch.linspace(0.5, 2, 12, device=x.device).to(torch.promote_types(x.dtype, torch.float32)).chunk(4)
+    )
+    return normalised(x, None, None, mean, invstd), input_gradient(x, gradient, None, mean, invstd, torch.cat(sums), 20)
+
+
 OWN_SAMPLES = {
+    "batch norm by position": (_batch_norm_by_position, (5, 3, 4), (5, 3, 4)),
     "experts": (_experts, (5, 4), (3, 4, 8)),
     "scaled product": (_scaled, (5, 16), (16, 16)),
     "row by row": (lambda x: (x[_rows(x), _columns(x)], x[_rows(x)[:, None], _columns(x)[None, :2]]), (5, 4, 3)),

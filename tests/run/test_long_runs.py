@@ -1,10 +1,18 @@
 """A job that runs for a week: nothing that is kept per step or per shape may pile up."""
 
 import json
+import subprocess
+import sys
 
 import pytest
-from support import run_script
+from support import ON_CPU, run_script, write_script
 
+# At their real size the caches would take this script ten times as long to fill.
+WITH_SMALL_CACHES = """
+import runpy, abreast._base.caches
+abreast._base.caches.MOST_PLANS = 8192
+runpy.run_module("abreast", run_name="__main__", alter_sys=True)
+"""
 NEW_SHAPES = """
     import json, os, random
     import abreast, psutil, torch
@@ -35,7 +43,8 @@ NEW_SHAPES = """
 @pytest.mark.slow
 @pytest.mark.timeout(1260)
 def test_memory_is_flat_on_every_process_over_thousands_of_steps_of_new_shapes(tmp_path):
-    done = run_script(tmp_path, NEW_SHAPES, "-n", "2", timeout=1200)
+    command = [sys.executable, "-c", WITH_SMALL_CACHES, "run", "-n", "2", write_script(tmp_path, NEW_SHAPES)]
+    done = subprocess.run(command, cwd=tmp_path, env=ON_CPU, capture_output=True, text=True, timeout=1200)
     assert done.returncode == 0, done.stderr
     facts = json.loads(done.stdout)
     assert facts["share"] == 1
