@@ -7,10 +7,10 @@ import sys
 import pytest
 from support import ON_CPU, run_script, write_script
 
-# At their real size the caches would take this script ten times as long to fill.
+# At their real size the caches would take this script far longer to fill.
 WITH_SMALL_CACHES = """
 import runpy, abreast._base.caches
-abreast._base.caches.MOST_PLANS = 8192
+abreast._base.caches.MOST_PLANS = 1024
 runpy.run_module("abreast", run_name="__main__", alter_sys=True)
 """
 NEW_SHAPES = """
