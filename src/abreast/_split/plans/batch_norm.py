@@ -1,6 +1,6 @@
 """BatchNorm in training needs the whole batch's statistics, and a network has one after nearly every convolution.
 
-So it is one instruction and one all-gather each way, and on cards no host waits in it. Every device measures its own
+So on cards it is one instruction and one all-gather each way, and no host waits in it. Every device measures its own
 rows, pools the measurements of all, and goes on with its own rows. Only the lead keeps the running statistics.
 """
 
