@@ -142,8 +142,8 @@ def only_reading(wholes: Sequence[Tensor], kernel: Callable[..., T], /, *args: A
     """
     by_address = {storage_id(storage): each for each in wholes if (storage := _torch.plain_storage(each)) is not None}
     for address, whole in by_address.items():
-        if address in records and not _torch.is_unwritten(whole) and not record_of(whole):
-            _forget(whole.untyped_storage())
+        if address in records and not _torch.is_unwritten(whole):
+            forget_if_written(whole)
     added = by_address.keys() - _only_read
     try:
         _only_read.update(added)

@@ -45,7 +45,7 @@ class SteppedWeights:
 
     def before_step(self, optimizer: Optimizer) -> None:
         """A fused step that the followers do not repeat writes to the gradients, and so hides which they had."""
-        history = self._histories.get(optimizer) or self._histories.setdefault(optimizer, _History())
+        history = self._history_of(optimizer)
         if history.is_repeated and (history.steps < _FIRST_VERIFIED or history.stale_steps):
             weights = (each for group in optimizer.param_groups for each in group["params"])
             history.had_mirrored_gradients = frozenset(id(each) for each in weights if self._is_mirrored(each.grad))
@@ -53,7 +53,7 @@ class SteppedWeights:
     def after_step(self, optimizer: Optimizer, arrivals: Sequence[int]) -> None:
         """`arrivals` are the ids of the weights whose gradients were split, the last to be used first."""
         followers, weights = self._followers, [each for group in optimizer.param_groups for each in group["params"]]
-        history = self._histories.get(optimizer) or self._histories.setdefault(optimizer, _History())
+        history = self._history_of(optimizer)
         history.steps += 1
         by_id = dict(zip(map(id, weights), weights, strict=True))
         used = [by_id[each] for each in reversed(arrivals) if each in by_id]
@@ -70,6 +70,9 @@ class SteppedWeights:
             if followers.manner is tuple and followers.stream.is_sound and followers.are_reachable:
                 for bucket in _buckets(list(filter(_can_mirror, used))):
                     followers.send_ahead(bucket)
+
+    def _history_of(self, optimizer: Optimizer) -> _History:
+        return self._histories.get(optimizer) or self._histories.setdefault(optimizer, _History())
 
     def _review(self, optimizer: Optimizer, history: _History, weights: list[Tensor], used: list[Tensor]) -> None:
         is_due = history.steps <= _FIRST_VERIFIED or not history.steps % _VERIFIED_EVERY

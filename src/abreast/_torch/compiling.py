@@ -201,7 +201,6 @@ def kernels_for(graph: fx.Graph, inputs: Sequence[Tensor], options: Options) -> 
         made.append(compile_fx_inner(*args, **kwargs))
         return made[-1]
 
-    cards = [x.device.index for x in inputs if x.is_cuda]
     own_card = torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
     def compile_it() -> None:
@@ -214,7 +213,7 @@ def kernels_for(graph: fx.Graph, inputs: Sequence[Tensor], options: Options) -> 
 
     drawn = random.getstate()  # compiling may time kernels on random data
     # This thread is inside another compiled call, whose modes and dispatch keys a new thread does not have.
-    with torch.random.fork_rng(set(cards)), ThreadPoolExecutor(1) as thread:
+    with torch.random.fork_rng({x.device.index for x in inputs if x.is_cuda}), ThreadPoolExecutor(1) as thread:
         thread.submit(contextvars.copy_context().run, compile_it).result()
     random.setstate(drawn)
     kernels: Callable[[list[Tensor]], Any] = made[0]

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from abreast._base.geometry import Cut, Window
+from abreast._base.words import words
 from abreast._comm import copies
 from abreast._split.kernels.calls import Along, InRows, Kernel, RunsWhole, run_on_rows
 from abreast._split.kernels.libraries.known import Known, split_by_names, with_defaults
@@ -23,9 +24,9 @@ from abreast._split.tensor import is_split, values
 
 _QUERIES, _KEYS = ("q", "qkv", "query"), ("k", "v", "kv", "key", "value")
 # Options that name examples or tokens by their place in the whole batch, or that ask for more results.
-_UNSPLIT = """return_softmax return_aux block_table page_table seqused_q seqused_k qv q_descale k_descale v_descale
-    gather_kv_indices score_mod score_mod_bwd mask_mod aux_tensors aux_scalars block_sparse_tensors
-    block_sparse_tensors_bwd scheduler_metadata seqlen_k_per_split"""
+_UNSPLIT = words("""return_softmax return_aux block_table page_table seqused_q seqused_k qv q_descale k_descale
+    v_descale gather_kv_indices score_mod score_mod_bwd mask_mod aux_tensors aux_scalars block_sparse_tensors
+    block_sparse_tensors_bwd scheduler_metadata seqlen_k_per_split""")
 _QUERY_STARTS, _KEY_STARTS = ("cu_seqlens_q", "cu_seqlens", "cu_seq_q"), ("cu_seqlens_k", "cu_seq_k")
 
 
@@ -37,7 +38,7 @@ def _checked(arguments: Arguments) -> dict[str, Any]:
     given = with_defaults(arguments)
     if given.get("dropout_p"):
         raise RunsWhole(Reason.OWN_DRAWS)
-    if any(given.get(name) is not None and given[name] is not False for name in _UNSPLIT.split()):
+    if any(given.get(name) is not None and given[name] is not False for name in _UNSPLIT):
         raise RunsWhole(Reason.NO_RULE)
     return given
 
@@ -128,7 +129,7 @@ _LENGTHS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
 # Those of all three releases, which order them differently.
 _OPTIONS = f"""dropout_p softmax_scale causal window_size softcap alibi_slopes deterministic is_grad_enabled
     attention_chunk num_splits pack_gqa num_heads_q sm_margin learnable_sink return_lse min_seqlen_k
-    disable_scheduler_metadata {_UNSPLIT}"""
+    disable_scheduler_metadata {" ".join(_UNSPLIT)}"""
 FLASH_ATTN = {
     "FlashAttnFunc": Known("q k v", _OPTIONS, _by_batch),
     "FlashAttnKVPackedFunc": Known("q kv", _OPTIONS, _by_batch),
