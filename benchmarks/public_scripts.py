@@ -101,11 +101,10 @@ class Bench:
     def job(self, ranks: int) -> Job:
         return Job(Program(self.script.title), (ranks,))
 
-    def run(self, ranks: int, *, nudge: int = 0, same_dropout: bool = True) -> list[Record]:
+    def run(self, ranks: int, *, nudge: int = 0) -> list[Record]:
         words = ["--steps", str(STEPS), "--nudge", str(nudge), *self._words()]
         if ranks > 1:
-            launcher = ABREAST + ["--same-dropout"] * same_dropout
-            record, self._split = self._observe("abreast", launcher, words, [{CHECK_VARIABLE: "1"}])
+            record, self._split = self._observe("abreast", ABREAST, words, [{CHECK_VARIABLE: "1"}])
             return [record]
         # Plain Python's runs are kept until the command or a package changes.
         versions = sorted({f"{each.name} {each.version}" for each in importlib.metadata.distributions()})
@@ -125,7 +124,7 @@ class Bench:
             "distances": [row.difference for row in rows],
             "noises": [row.noise for row in rows],
             **self._split,
-            "report": result.timed.explanation,
+            "report": result.many.explanation,
         }
 
     def time(self, rounds: int) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from abreast._base import signals
-from abreast._base.order import ORDER
+from abreast._base.order import LOCK
 from abreast._base.signals import handlers_between_operators
 
 NUMBERS = signal.SIGUSR1, signal.SIGUSR2
@@ -76,7 +76,7 @@ def test_a_handler_waits_in_a_kernel_of_the_scripts(seen):
         signal.raise_signal(signal.SIGUSR1)
         seen.append("kernel")
 
-    call(*in_engine((ORDER.acquire,), (kernel,), (ORDER.release,), (seen.append, "operator")))
+    call(*in_engine((LOCK.acquire,), (kernel,), (LOCK.release,), (seen.append, "operator")))
     assert seen == ["kernel", "operator", "first"]
 
 

@@ -26,6 +26,7 @@ class Cards(Devices):
         count, kind = len(indices), "GPUs" if Simulated.current is None else "virtual GPUs"
         super().__init__(count, tuple(range(count)), f"{count} {kind} in one process")
         self._cards = [torch.device("cuda", index) for index in indices]
+        self.are_alike = len({torch.cuda.get_device_name(index) for index in indices}) == 1
         self._orders: dict[torch.device, list[torch.device]] = {}
 
     def can_cut(self, tensor: Tensor) -> bool:

@@ -17,9 +17,9 @@ import torch.utils.dlpack
 from torch import Tensor, UntypedStorage, nn
 
 from abreast import _torch
-from abreast._base.frames import module_name
+from abreast._base.frames import in_users_code, is_own, module_name, stack
 from abreast._base.geometry import Window, densified, is_dense, reach_of, without_repeats
-from abreast._base.patching import wrapped
+from abreast._base.patching import shared, wrapped
 from abreast._base.trees import tensors_in
 from abreast._ops.operators import operator_of
 from abreast._torch import redispatching
@@ -36,6 +36,7 @@ Record = dict[Hashable, Any]
 
 records: dict[int, Record] = {}  # by the storage's address. The extension reads and adds to them too.
 _lent: WeakSet[UntypedStorage] = WeakSet()  # another library holds a pointer, and can write unnoticed
+_pointed_at: WeakSet[UntypedStorage] = WeakSet()
 _only_read: set[int] = set()  # the addresses of storages whose pointers are, for now, taken only to read
 
 
@@ -177,15 +178,28 @@ def _forgetting(stock: Callable[..., Any], *, lends: bool = False) -> Callable[.
     return call
 
 
-def _data_ptr(stock: Callable[[Tensor], int]) -> Callable[[Tensor], int]:
+def _data_ptr(stock: Callable[[Any], int], *, lends_to_libraries: bool) -> Callable[[Any], int]:
     """Whoever takes a pointer may keep it, and write through it later. Torch itself only compares them."""
     lending = _forgetting(stock, lends=True)
 
     @functools.wraps(stock)
-    def data_ptr(tensor: Tensor) -> int:
-        return stock(tensor) if module_name(sys._getframe(1)).startswith("torch.") else lending(tensor)
+    def data_ptr(holder: Any) -> int:
+        if module_name(caller := sys._getframe(1)).startswith("torch."):
+            return stock(holder)
+        # A wrapper asks on behalf of its own caller.
+        is_scripts = in_users_code(
+            next((each for each in stack(caller) if not is_own(each.f_code.co_filename)), caller)
+        )
+        if is_scripts and (storage := _storage_of(holder)) is not None:
+            _pointed_at.add(storage)
+        return lending(holder) if is_scripts or lends_to_libraries else stock(holder)
 
     return data_ptr
+
+
+def script_may_point_at(whole: Tensor) -> bool:
+    """Whether the script's own code has ever taken the address of this tensor's memory."""
+    return whole.untyped_storage() in _pointed_at
 
 
 def _lazy_clone(tensor: Tensor) -> Any:
@@ -193,35 +207,34 @@ def _lazy_clone(tensor: Tensor) -> Any:
     return _torch.passing_on(_torch.lazy_clone_operator)(tensor)
 
 
-@functools.cache
-def _asking_first(op: Any) -> Callable[..., Any]:
-    operator, go_on = operator_of(op), redispatching.going_on(redispatching.LAST_KEY_NAME, op)
-    written = [at for at, name in enumerate(operator.names) if name in operator.written]
-
-    def handle(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        with no_function_modes():
-            for tensor in filter(_torch.is_unwritten, tensors_in(args[at] for at in written if at < len(args))):
+def _ask_first(op: Any, go_on: Callable[..., Any], keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    operator = operator_of(op)
+    given = dict(zip(operator.names, args, strict=False)) | kwargs
+    with no_function_modes():
+        for tensor in tensors_in(map(given.get, operator.written)):
+            if _torch.plain_storage(tensor) is not None and _torch.is_unwritten(tensor):
                 redispatching.ask_to_write(tensor)
         return go_on(keys, *args, **kwargs)
 
-    return handle
+
+def asking_before_writing(key: str, ops: Sequence[Any]) -> AbstractContextManager[None]:
+    handlers = {op: functools.partial(_ask_first, op, redispatching.going_on(key, op)) for op in ops}
+    return redispatching.handling(key, handlers)
 
 
-def asking_before_writing() -> AbstractContextManager[None]:
-    handlers = {op: _asking_first(op) for op in redispatching.list_writers()}
-    return redispatching.handling(redispatching.LAST_KEY_NAME, handlers)
-
-
+@shared
 @contextmanager
 def keeping_copies() -> Iterator[None]:
     """Step in where memory is lent out, and where a watched storage would not do.
 
-    Torch 2.13 breaks one that it resizes, and CUDA's allocator ignores `record_stream` for it.
+    Torch breaks one that it resizes, and CUDA's allocator ignores `record_stream` for it.
     """
     lending = functools.partial(_forgetting, lends=True)
     with (
         ExitStack() as stack,
-        wrapped(Tensor, resize_=_forgetting, resize_as_=_forgetting, record_stream=_forgetting, data_ptr=_data_ptr),
+        wrapped(Tensor, resize_=_forgetting, resize_as_=_forgetting, record_stream=_forgetting),
+        wrapped(Tensor, data_ptr=functools.partial(_data_ptr, lends_to_libraries=True)),
+        wrapped(UntypedStorage, data_ptr=functools.partial(_data_ptr, lends_to_libraries=False)),
         wrapped(Tensor, __dlpack__=lending, __cuda_array_interface__=lambda stock: property(lending(stock.fget))),
         wrapped(UntypedStorage, resize_=_forgetting, **{_torch.SHARES_WITH_PROCESSES: lending}),
         wrapped(torch, to_dlpack=lending),

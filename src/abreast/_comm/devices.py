@@ -37,6 +37,7 @@ class Devices(ABC):
 
     reads_wholes_in_place = True  # and so `bring` need not be asked
     suits_extension = True  # which moves nothing between cards
+    are_alike = True  # whether a kernel gives the same bits, and draws the same numbers, on every device
     followers: "Followers | None" = None
 
     def __init__(self, count: int, held: tuple[int, ...], description: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from abreast._base.frames import in_users_code, user_line
-from abreast._base.order import ORDER
+from abreast._base.order import LOCK
 from abreast._comm import copies
 from abreast._comm import instructions as code
 from abreast._comm.followers import Followers
@@ -17,7 +17,7 @@ from abreast._comm.parcels import pickled
 
 class Errands:
     def __init__(self, followers: Followers) -> None:
-        self.followers, self.order, self.records = followers, ORDER, copies.records
+        self.followers, self.order, self.records = followers, LOCK, copies.records
         self.most_inline_bytes = MOST_INLINE_BYTES
         self.in_users_code: Callable[[Any], bool] = in_users_code
         self._constants: dict[Hashable, Remote] = {}

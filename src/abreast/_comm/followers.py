@@ -32,7 +32,7 @@ from abreast._torch.settings import kernel_settings
 
 Routine = Callable[..., Sequence[Tensor]]
 
-_AS_THEY_ARE = frozenset({int, float, bool, str, complex, type(None)})
+_AS_THEY_ARE = frozenset({int, float, bool, str, bytes, complex, type(None)})
 _CONSTANTS = frozenset({torch.dtype, torch.layout, torch.memory_format})
 # A script may set these before its first use of a card.
 _VARIABLES = ("PYTORCH_", "CUBLAS", "CUDNN_", "TORCH_", "NCCL_", "NVIDIA_TF32", "CUDA_", "TRITON_")
@@ -55,7 +55,6 @@ class Followers(Devices):
         self.have_extension = False  # all of them, and the lead's own
         self.outlet: Any = None  # the extension's end of the stream
         self.shares_process = False  # with other work, as in a notebook, where the script sees every card
-        self.are_alike = True  # whether a kernel gives the same bits on every device
         self.keep_gradients = True  # which is of use only if they repeat an optimizer's step
         self.may_settings_have_changed = True
         self._settings: object = None  # as the followers were last told

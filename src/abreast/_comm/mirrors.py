@@ -39,6 +39,7 @@ class Mirrors:
     def __init__(self, stream: Stream, groups: Groups, on_home_card: Callable[[Tensor], Tensor]) -> None:
         self.are_checked = is_switched_on(CHECK_VARIABLE)
         self.sent_bytes = 0
+        self.rows_at_hand: Callable[[Tensor, Hashable], Remote | None] = lambda whole, how: None  # of a loader's batch
         self._unsent_bytes: WeakKeyDictionary[nn.Module, float] = WeakKeyDictionary()  # of what each layer holds
         self._stream, self._groups, self._on_home_card = stream, groups, on_home_card
 
@@ -173,9 +174,16 @@ class Mirrors:
     def deal_once(self, whole: Tensor, how: Hashable, rows: Callable[[], Sequence[Tensor]]) -> Remote:
         if _torch.plain_storage(whole) is None or is_lazy(whole):
             return self.deal(rows())
+        return self._rows_once(whole, how, lambda: self.rows_at_hand(whole, how) or self.deal(rows()))
+
+    def adopt_rows(self, whole: Tensor, how: Hashable, rows: Remote) -> None:
+        """Say that the followers have their rows of this tensor already."""
+        self._rows_once(whole, how, lambda: rows)
+
+    def _rows_once(self, whole: Tensor, how: Hashable, deal: Callable[[], Remote]) -> Remote:
         now = self.are_checked and checksum(parcel_of(whole).memory)
         key = Window.of(whole), whole.dtype, how, self.are_checked
-        remote, then = copies.kept(self, whole, key, lambda: (self.deal(rows()), now))
+        remote, then = copies.kept(self, whole, key, lambda: (deal(), now))
         if now != then:
             copies.forget([whole])
             raise RuntimeError(f"{user_line()}: the followers' {code.STALE.format(list(whole.shape))}")

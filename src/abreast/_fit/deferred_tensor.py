@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
+from abreast._base.finalizers import outlive_finalizers
 from abreast._base.order import ORDER
 from abreast._base.simulated import seeing_cards
 from abreast._fit.values import Cell
@@ -57,6 +58,7 @@ def wrap(cell: Cell, view: View, base: Tensor | None = None) -> DeferredTensor:
     )
     if base is None:
         _torch.forbid_data_pointer(tensor)
+        outlive_finalizers(cell)
     else:
         _torch.share_storage(tensor, base)
     tensor.deferred_cell, tensor.deferred_view = cell, view

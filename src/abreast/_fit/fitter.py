@@ -26,6 +26,7 @@ from abreast._base.patching import around, patched, wrapped
 from abreast._base.signals import handlers_between_operators
 from abreast._base.simulated import seeing_cards
 from abreast._base.words import tell
+from abreast._comm.copies import keeping_copies
 from abreast._comm.followers import Followers
 from abreast._fit import graph, outcome
 from abreast._fit.budget import Fit
@@ -40,6 +41,7 @@ from abreast._ops.rules.notation import named
 from abreast._split.dispatch import dispatch as split_dispatch
 from abreast._split.native import whole_for_native_code
 from abreast._split.session import Session
+from abreast._split.shortcuts import asking_before_writing
 from abreast._split.tensor import SplitTensor
 from abreast._split.wrapper import data_property, is_ordinary
 from abreast._torch import modes
@@ -207,6 +209,8 @@ class Fitter:
             register_optimizer_step_post_hook(self._after_step),
             _torch.checking_one_hot(),
             whole_for_native_code(),
+            keeping_copies(),  # a snapshot is a watched storage too
+            asking_before_writing(),
             patching_imports([("torch._dynamo", _traced_as_plain)]),
             ExitStack() as tracers,
             self._eager,

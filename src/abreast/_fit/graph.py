@@ -1,6 +1,5 @@
 """One device's recorded calls, and running those that something needs."""
 
-import gc
 import threading
 import weakref
 from collections import OrderedDict
@@ -118,6 +117,7 @@ class Graph:
         self.cells: weakref.WeakSet[Cell] = weakref.WeakSet()  # that are not settled
         self._holding: weakref.WeakSet[Value] = weakref.WeakSet()  # some memory
         self._roots: weakref.WeakValueDictionary[int, Value] = weakref.WeakValueDictionary()  # by address
+        self._failed: weakref.WeakSet[Node] = weakref.WeakSet()
         self._schedules: OrderedDict[Hashable, tuple[Schedule, int, int]] = OrderedDict()
         self._ways: dict[int, list[Way]] = {}
 
@@ -157,7 +157,15 @@ class Graph:
         return known
 
     def live_values(self) -> list[Value]:
-        return [cell.value for cell in list(self.cells) if cell.value is not None and cell.value.node is not None]
+        """Return the recorded values that the script holds. One that cannot be computed waits until it is read."""
+        live = [cell.value for cell in list(self.cells) if cell.value is not None and cell.value.node is not None]
+        if not self._failed:
+            return live
+        spoiled = set(self._failed)
+        for node in _Numbered((), live, stops_at_memory=True).nodes:
+            if any(value is not None and value.memory is None and value.node in spoiled for value in node.reads):
+                spoiled.add(node)
+        return [value for value in live if value.memory is not None or value.node not in spoiled]
 
     def held_bytes(self) -> int:
         return self.room.in_use(self._holding)
@@ -176,16 +184,13 @@ class Graph:
 
     def compute(self, required: Sequence[Value], spare: int = 0) -> None:
         """Raises NoRoom. `spare` bytes are left free afterwards, if they can be."""
-        was_computing, collects = thread.is_computing, gc.isenabled()
+        was_computing = thread.is_computing
         try:
             thread.is_computing = True
-            gc.disable()  # a search makes many objects, for which the whole heap would be scanned again and again
             with ORDER, deferring.as_in_a_kernel():
                 seeing_cards(self._compute)(required, spare)
         finally:
             thread.is_computing = was_computing
-            if collects:
-                gc.enable()
 
     def _compute(self, required: Sequence[Value], spare: int) -> None:
         live = self.live_values()
@@ -247,7 +252,11 @@ class Graph:
 
         def run(at: int, work: Work, given: list[Tensor]) -> list[Tensor]:
             self.tally.ran(nodes[at], work)
-            return nodes[at].run(work, given)
+            try:
+                return nodes[at].run(work, given)
+            except Exception:
+                self._failed.add(nodes[at])
+                raise
 
         execute(schedule, memory, run)
         for at in schedule.kept:

@@ -17,6 +17,7 @@ from abreast._base.geometry import Window
 from abreast._base.order import ORDER
 from abreast._base.trees import leaves, mapped
 from abreast._fit.deferred_tensor import DeferredTensor, computed, rebind, rebind_to_plain, settled, wrap
+from abreast._fit.index_checks import may_refuse_its_index
 from abreast._fit.labels import LIKELIHOODS, is_slight_slice
 from abreast._fit.steps import Steps
 from abreast._fit.tiles import spelled_for_tiles
@@ -24,6 +25,7 @@ from abreast._fit.values import Cell, Node
 from abreast._fit.work import View, Work, describe
 from abreast._ops.batch_norm_kernels import normalised
 from abreast._ops.costs.shapes import Made
+from abreast._ops.generators import default_generator
 from abreast._ops.keys import key_of
 from abreast._ops.operators import Call, Operator, aten, bound, operator_of
 from abreast._ops.rules.losses import MEAN, SUM, reduced_likelihood
@@ -92,6 +94,8 @@ def record(graph: Steps, operator: Operator, args: Sequence[Any], kwargs: Mappin
     is_here = kwargs.get("device") in (None, graph.device, torch.device(graph.device.type))
     if not is_here or kwargs.get("pin_memory") or _is_sparse(kwargs):
         return _run_now(operator, args, kwargs, None)
+    if graph.device.type == "cpu" and not graph.room.is_traced and may_refuse_its_index(Call(operator, args, kwargs)):
+        return _run_now(operator, args, kwargs, graph)
     if (spelled := _spelled(graph, operator, args, kwargs)) is not NotImplemented:
         return spelled
     return _record(graph, operator, args, kwargs)
@@ -168,9 +172,7 @@ def _record(graph: Steps, operator: Operator, args: Sequence[Any], kwargs: Mappi
     draws = _RANDOM in operator.op.tags and Call(operator, args, kwargs).get("dropout_p") != 0
     node.is_gradient = graph.is_in_backward() and not torch.is_grad_enabled()
     if draws:
-        cards = torch.cuda.default_generators
-        default = torch.default_generator if graph.device.type == "cpu" else cards[graph.device.index]
-        generator = kwargs.get("generator") or default
+        generator = kwargs.get("generator") or default_generator(graph.device)
         node.draws = generator, generator.get_state()
     if work.writes_first:
         args[0].deferred_cell.value = values[0]

@@ -15,7 +15,7 @@ from abreast._fit.outcome import Choice
 from abreast._fit.step_tally import StepTally
 from abreast._fit.values import Value
 from abreast._ops.operators import Operator, aten
-from abreast._split.wrapper import SetAside
+from abreast._split.set_aside import SetAside
 from abreast._torch import deferring
 
 _SMALL_SHARE = 1 / 16  # of the budget, which the script's own results may take
@@ -95,11 +95,18 @@ class Steps(Graph):
 
     def finish_backward(self, keeps_graph: bool) -> None:
         leaves, set_aside, self._leaves, self._set_aside = self._leaves, self._set_aside, {}, SetAside()
-        self._finish(self._gradients(), settles_all=not keeps_graph)
+        try:
+            self._finish(self._gradients(), settles_all=not keeps_graph)
+        except Exception:  # on one device, a step whose forward fails has no backward
+            for leaf in leaves.values():
+                leaf.grad = set_aside.behind(leaf) if isinstance(leaf.grad, DeferredTensor) else leaf.grad
+            raise
         for leaf in leaves.values():
             if isinstance(gradient := leaf.grad, DeferredTensor) and not gradient.requires_grad:
                 before, plain = set_aside.behind(leaf), settled(gradient)
                 leaf.grad = plain.detach() if before is None else before.copy_(plain)
+                if before is not None:
+                    gradient.data = before  # a hook may have kept it
         del leaves, set_aside
         gradient = plain = None
         self._check_optimizer()

@@ -15,6 +15,7 @@ from abreast._base.frames import user_line
 from abreast._base.simulated import Simulated
 from abreast._comm import copies
 from abreast._fit.work import Work
+from abreast._ops.generators import restoring
 from abreast._torch import deferring, modes
 from abreast._torch.settings import current_settings, under
 
@@ -80,12 +81,9 @@ class Node:
             yield
             return
         generator, then = self.draws
-        now = generator.get_state()
-        generator.set_state(then)
-        try:
+        with restoring(generator) as handle:
+            handle.set_state(then)
             yield
-        finally:
-            generator.set_state(now)
 
 
 class Cell:

@@ -115,18 +115,18 @@ def bound(kernel: Callable[..., Any], row: Sequence[Any], keywords: Sequence[str
 
 
 _library = torch.library.Library("abreast", "DEF")
-_FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+OWN_FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 ON_CARDS: dict[Any, Callable[..., Any]] = {}
 
 
-def own_operator(signature: str) -> Callable[[Callable[..., Any]], Any]:
+def own_operator(signature: str, *tags: torch.Tag) -> Callable[[Callable[..., Any]], Any]:
     """Make a function into an operator, so that it can have a rule and run on each device's part."""
 
     def define(function: Callable[..., Any]) -> Any:
-        _library.define(function.__name__ + signature)
+        _library.define(function.__name__ + signature, tags=tags)
         _library.impl(function.__name__, function, "CompositeExplicitAutograd")
         op = getattr(torch.ops.abreast, function.__name__).default
-        _FUNCTIONS[op] = function
+        OWN_FUNCTIONS[op] = function
         return op
 
     return define
@@ -147,4 +147,4 @@ def kernel_for(op: Any, like: torch.Tensor) -> Callable[..., Any]:
     """What runs one of our own operators on tensors like this one. Unless someone must see the call, it is not made."""
     if type(like) is not torch.Tensor or count_of_dispatch_modes():
         return _torch.kernel(op)
-    return ON_CARDS[op] if like.is_cuda else _FUNCTIONS[op]
+    return ON_CARDS[op] if like.is_cuda and op in ON_CARDS else OWN_FUNCTIONS[op]

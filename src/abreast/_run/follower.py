@@ -22,7 +22,6 @@ from abreast._fit.following import Following
 from abreast._fit.memory_accounting import return_freed_memory
 from abreast._run import lead_only
 from abreast._split import extension
-from abreast._split.plans.routines import default_generator, seed_own_stream
 
 _SECONDS_FOR_THE_CAUSE = 2
 
@@ -71,10 +70,6 @@ def main(instructions: Reader, replies: Writer, arguments: dict[str, Any]) -> No
     os._exit(0)
 
 
-def _seed(seed: int, device: int, is_on_card: bool) -> None:
-    seed_own_stream(seed, device, default_generator("cuda" if is_on_card else "cpu"))
-
-
 def _follow(instructions: Reader, replies: Writer, device: int, card: int, spare: int, neighbours: int) -> None:
     place, frame = instructions.place, instructions.wait()
     if not frame[0]:
@@ -98,7 +93,7 @@ def _follow(instructions: Reader, replies: Writer, device: int, card: int, spare
         if setup.simulate:
             stack.enter_context(virtual_card())
         helper = extension.load()
-        follow_calls = None if helper is None else helper.follower(interpreter, instructions, device, _seed)
+        follow_calls = None if helper is None else helper.follower(interpreter, instructions, device)
         with _torch.beneath_autograd():
             interpreter.follow(instructions, follow_calls)
         groups.close_cards()

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 
 from abreast._base.errors import Interrupted, is_out_of_memory
+from abreast._base.finalizers import run_scripts_finalizers
 from abreast._comm.machine_advice import on_late_allocator
 from abreast._run.execution import Ending, become_bare_python, exit_status
 from abreast._run.job import Program
@@ -28,6 +29,8 @@ def host(
     def finish() -> None:
         if os.getpid() != process:
             return
+        if session.devices.followers is not None:
+            run_scripts_finalizers()
         with suppress(Exception):  # the script may have closed or replaced it
             sys.stdout.flush()
         with stack, suppress(OSError):

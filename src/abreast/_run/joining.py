@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from unittest import mock
 
 from abreast._base.errors import UsageError
-from abreast._base.order import ORDER
+from abreast._base.order import LOCK
 from abreast._base.patching import patched
 from abreast._comm.crew import Crew
 from abreast._comm.followers import Followers
@@ -40,12 +40,10 @@ def followers_of(job: Job, crew: Crew, meeting: Meeting | None, ending: Ending) 
             yield followers
     finally:
         if os.getpid() == process:
-            is_held = ORDER.acquire(
-                timeout=_SECONDS_FOR_OTHER_THREADS
-            )  # a daemon thread may be in the middle of a step
+            is_held = LOCK.acquire(timeout=_SECONDS_FOR_OTHER_THREADS)  # a daemon thread may be in the middle of a step
             stream.end(ending.status)
             if is_held:
-                ORDER.release()
+                LOCK.release()
 
 
 def _connect(job: Job, stream: Stream, meeting: Meeting) -> Groups:

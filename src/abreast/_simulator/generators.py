@@ -15,12 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast._base.patching import patched
+from abreast._ops.dropout_kernels import OFFSET_STEP
+from abreast._simulator.kernels.stand_ins import drawing
 from abreast._simulator.machine import CPU, Machine
 from abreast._torch import modes
 
 _STOCK = torch.Generator
 _STATE = struct.Struct("<QQ")
-_STEP = 4  # CUDA's offset moves in multiples of this
 _on_cards: "weakref.WeakValueDictionary[int, CardGenerator]" = weakref.WeakValueDictionary()
 
 
@@ -56,8 +58,13 @@ class CardGenerator(_STOCK):
         self._offset, self.was_seeded = offset, True
         return self
 
-    def advance(self) -> None:
-        self._offset += _STEP
+    def take_offsets(self, count: int) -> int:
+        """Move on by so many. Returns a number for the seed and the first of them, which grows as the offset does."""
+        first, self._offset = self._offset, self._offset + -(-count // OFFSET_STEP) * OFFSET_STEP
+        return (zlib.crc32(self._seed.to_bytes(8)) << 30) + first
+
+    def graphsafe_get_state(self) -> Any:
+        return _SharedState(self)
 
     def get_state(self) -> Tensor:
         return torch.frombuffer(bytearray(_STATE.pack(self._seed, self._offset)), dtype=torch.uint8)
@@ -79,6 +86,21 @@ class CardGenerator(_STOCK):
 
     def __setstate__(self, state: Any) -> None:
         vars(self).update(state)
+
+
+class _SharedState:
+    """Moves a generator, and does not tell cuDNN."""
+
+    def __init__(self, generator: CardGenerator) -> None:
+        self._generator = generator
+
+    def set_offset(self, offset: int) -> None:
+        with patched(self._generator, was_seeded=False):
+            self._generator.set_offset(offset)
+
+    def set_state(self, state: Tensor) -> None:
+        with patched(self._generator, was_seeded=False):
+            self._generator.set_state(state)
 
 
 class _AnyGenerator(type):
@@ -116,6 +138,9 @@ class Generators:
         with self._lock, modes.no_dispatch_modes():
             if own is None:
                 return compute(args, kwargs)
+            card = self._machine.properties
+            drawing.threads = card.multi_processor_count * card.max_threads_per_multi_processor
+            drawing.take_offsets = own.take_offsets
             lent = torch.default_generator
             before = lent.get_state()
             try:
@@ -125,7 +150,7 @@ class Generators:
                     {name: None if each is given else each for name, each in kwargs.items()},
                 )
                 if not torch.equal(lent.get_state(), fresh):  # attention draws only if it has dropout
-                    own.advance()
+                    own.take_offsets(1)
                 return result
             finally:
                 lent.set_state(before)

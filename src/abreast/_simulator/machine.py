@@ -18,7 +18,7 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._base.words import is_switched_on
-from abreast._simulator.kernels import attention, batch_norm, recurrent  # noqa: F401 (they add stand-ins)
+from abreast._simulator.kernels import attention, batch_norm, dropout, recurrent  # noqa: F401 (they add stand-ins)
 from abreast._simulator.kernels.stand_ins import run_as_on_a_card
 from abreast._simulator.races import CHECK_VARIABLE, RaceChecker
 from abreast._simulator.stream_order import Order

@@ -26,6 +26,7 @@ from abreast._simulator.streams.backward_thread import on_backward_thread
 from abreast._simulator.torch_calls import Calls
 from abreast._simulator.transfers import transfers
 from abreast._torch import modes
+from abreast._torch.backward_calls import around_backward
 from abreast._torch.respelling import respelled
 
 MOST_CARDS = 127  # a torch.device holds its index in one signed byte
@@ -128,7 +129,7 @@ def running(machine: Machine) -> Iterator[Machine]:
         stack.enter_context(autocast.autocasting(machine))
         stack.enter_context(respelled(simulation.card_kernels))
         stack.enter_context(modes.keeping_function_modes())
-        stack.enter_context(modes.around_backward(simulation.backward))
+        stack.enter_context(around_backward(simulation.backward))
         stack.enter_context(modes.around_saving(simulation.saving_hook))
         stack.enter_context(modes.around_function_backward(simulation.on_card_of))
         stack.enter_context(modes.before_faking(simulation.refuse_to_fake))

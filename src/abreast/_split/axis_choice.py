@@ -3,9 +3,9 @@
 from collections.abc import Hashable, Sequence
 
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast import _torch
+from abreast._base.caches import MOST_PLANS, RecentlyUsed
 
 # A gather of one byte for so many multiply-adds costs a card a few percent. Another axis may cost a whole step to try.
 _WORK_FOR_A_BYTE = 100_000
@@ -45,7 +45,8 @@ class Site:
 
 class AxisChoices:
     def __init__(self) -> None:
-        self._of_parameters = WeakIdKeyDictionary()
+        # By id, since `swap_tensors` refuses what has a weak reference. One that is used again only inherits a choice.
+        self._of_parameters: RecentlyUsed[dict[Hashable, Site]] = RecentlyUsed(MOST_PLANS)
         self._of_shapes: dict[Hashable, Site] = {}  # for weights that are computed anew in each step
         self._to_review: set[Site] = set()
         self._reviewed_work = 0
@@ -54,7 +55,9 @@ class AxisChoices:
 
     def at(self, operator: str, weight: Tensor, axes: tuple[int, ...]) -> Site:
         base = _torch.view_base(weight)
-        known = self._of_parameters.setdefault(base, {}) if isinstance(base, nn.Parameter) else self._of_shapes
+        known = self._of_shapes
+        if isinstance(base, nn.Parameter):
+            known = self._of_parameters.find(id(base)) or self._of_parameters.keep(id(base), {})
         return self._find(known, operator, weight.shape, axes)
 
     def named(self, operator: str, shape: Sequence[int], axes: tuple[int, ...]) -> Site:

@@ -1,15 +1,16 @@
 """A loader's worker leaves its batch in shared memory. Each follower maps its own rows of it, so the lead copies none.
 
-Every card then takes its rows over its own link, and each process pins only those, ahead of their use.
+The script gets an ordinary tensor, and the followers' rows serve for as long as nothing has written to it. Every card
+takes its rows over its own link, and each process pins only those, ahead of their use.
 """
 
 import _thread
 import functools
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,93 +22,113 @@ from abreast import _torch
 from abreast._base.containers import mapped
 from abreast._base.geometry import Cut, Window, flat, is_dense
 from abreast._base.order import ORDER
-from abreast._base.patching import wrapped
+from abreast._base.patching import around, patched, wrapped
+from abreast._base.private_mappings import can_tell_writes, mapped_privately, was_written
+from abreast._comm.capture import Capture
 from abreast._comm.followers import Followers
 from abreast._comm.instructions import Remote
 from abreast._split.layout import Element, cut_layout
 from abreast._split.storage import RowStorage
-from abreast._split.tally import Why
-from abreast._split.tensor import can_be_split, wrap
+from abreast._split.tensor import can_be_split, is_split, wrap
 from abreast._torch import loaders
 from abreast._torch.holders import is_only_holder
 
 if TYPE_CHECKING:
     from abreast._split.session import Session
 
-LEAST_BYTES = 1 << 20  # labels and the like stay ordinary tensors
-
-
-class _BatchRows(RowStorage):
-    """Until it is written, the lead has all of it, and needs no gather."""
-
-    __slots__ = ("shared",)
-    shared: Tensor | None
-
-    def whole(self, why: Why) -> Tensor:
-        with ORDER:
-            if self.copy is not None and self.copy is self.shared:
-                self.copy = self.copy.clone()  # it may be written, while a follower has yet to read its rows
-            self.shared = None
-        return super().whole(why)
+LEAST_BYTES = 1 << 20  # below which the lead simply sends the rows
 
 
 class _Handover(NamedTuple):
-    own: Tensor
+    own: Tensor  # the lead's rows, flat
     coming: Remote
+    window: Window
+    dtype: torch.dtype
+    mapping: Tensor  # which keeps its address from being used again
 
 
 class Batches:
     def __init__(self, session: "Session", followers: Followers) -> None:
         self._session, self._followers = session, followers
-        self._ahead = WeakIdKeyDictionary()
+        self._handed = WeakIdKeyDictionary()
         self._unopened: deque[tuple[int, int]] = deque()  # descriptors, after the place in the stream that names each
-        self._can_map: bool | None = (
-            None if all(not each.descriptors for each in followers.stream.crew.members) else False
-        )
+        are_here = all(not each.descriptors for each in followers.stream.crew.members)
+        self._can_map: bool | None = None if are_here and can_tell_writes() else False
+        self._patches = ExitStack()
 
     def pin(self, stock: Callable[..., Any], data: Any, *args: Any) -> Any:
         """In the loader's thread."""
-        if not isinstance(data, Tensor) or data in self._ahead or (handover := self._begin(data, pins=True)) is None:
-            return stock(data, *args)
-        self._ahead[data] = handover._replace(own=handover.own.pin_memory())
-        return data
+        is_handed = isinstance(data, Tensor) and (data in self._handed or self._hand_over(data, pins=True))
+        return data if is_handed else stock(data, *args)
 
-    def hand_out(self, batch: Any) -> Any:
-        found: list[int] = []
-        mapped(batch, lambda tensor: found.append(id(tensor)) or tensor)  # type: ignore[func-returns-value]
-        return mapped(batch, lambda tensor: self._split(tensor) if found.count(id(tensor)) == 1 else tensor)
+    def hand_out(self, batch: Any) -> None:
+        def hand_over(tensor: Tensor) -> Tensor:
+            if tensor not in self._handed:
+                self._hand_over(tensor, pins=False)
+            return tensor
 
-    def _split(self, batch: Tensor) -> Tensor:
-        if (handover := self._ahead.pop(batch, None) or self._begin(batch, pins=False)) is None:
-            return batch
+        mapped(batch, hand_over)
+
+    def followers_rows(self, batch: Tensor, how: Hashable) -> Remote | None:
+        """Return what the followers have of a batch, if it is to be cut as they have it."""
+        if (handover := self._unwritten(batch)) is None or how != (0, self._cut(batch)):
+            return None
+        return self._followers.make(_as_rows, handover.coming, batch.shape[1:], batch.stride())
+
+    def _unwritten(self, batch: Tensor) -> _Handover | None:
+        handover: _Handover | None = self._handed.get(batch)
+        if handover is None or not self._can_instruct():
+            return None
         with _torch.without_subclass_functions():
-            layout = cut_layout(self._session, Window.of(batch), Element.of(batch), 0, self._cut(batch))
+            address = _torch.address_of(batch)
+            is_same = (address, Window.of(batch), batch.dtype) == (_torch.address_of(handover.mapping), *handover[2:4])
+            return handover if is_same and not was_written(address, batch.nbytes) else None
+
+    def _move(self, stock: Callable[..., Tensor], batch: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        """Stands in for `to` and `cuda`. Each card takes its own rows, and the lead's card then gathers them."""
+        if torch.compiler.is_compiling() or batch not in self._handed or not _is_to_card(stock, args, kwargs):
+            return stock(batch, *args, **kwargs)
+        if batch.requires_grad or Capture.is_under_way or (handover := self._unwritten(batch)) is None:
+            return stock(batch, *args, **kwargs)
+        with ORDER:
+            with _torch.without_subclass_functions():
+                layout = cut_layout(self._session, handover.window, Element.of(batch), 0, self._cut(batch))
             bands: Any = layout.held_as
-            storage = _BatchRows(
-                self._session, [handover.own], self._followers.make(_arrived, handover.coming), bands, None
-            )
-            storage.copy = storage.shared = flat(batch)
-            storage.stream = None
-            result = wrap(layout, storage).as_subclass(type(batch))
-        vars(result).update(vars(batch))
-        return result  # type: ignore[no-any-return]
+            remote = self._followers.make(_as_rows, handover.coming, batch.shape[1:], batch.stride())
+            rows = wrap(layout, RowStorage(self._session, [handover.own], remote, bands, None)).as_subclass(type(batch))
+            vars(rows).update(vars(batch))
+            moved: Any = stock(rows, *args, **kwargs)
+            if not is_split(moved):
+                return moved  # type: ignore[no-any-return]
+            with _torch.without_subclass_functions():
+                memory, layout = moved.split_storage.gather(), moved.split_layout
+                whole = memory.new_empty(0).set_(memory.untyped_storage(), 0, *layout.window[:2])
+                self._followers.mirrors.adopt_rows(whole, (0, layout.cut), moved.split_storage.remote)
+                return moved._in_own_class(whole)  # type: ignore[no-any-return]
 
     def _cut(self, batch: Tensor) -> Cut:
         return Cut.even(len(batch), self._followers.count)
 
-    def _begin(self, batch: Tensor, *, pins: bool) -> _Handover | None:
+    def _can_instruct(self) -> bool:
+        followers = self._followers
+        return followers.are_reachable and followers.stream.is_sound and followers.manner is tuple
+
+    def _hand_over(self, batch: Tensor, *, pins: bool) -> bool:
+        """Have the followers map their rows. Returns whether they do."""
         followers, stream = self._followers, self._followers.stream
-        if not (followers.are_reachable and stream.is_sound and followers.manner is tuple) or self._can_map is False:
-            return None
+        if not self._can_instruct() or self._can_map is False:
+            return False
         with ORDER, _torch.without_subclass_functions():
             if not self._suits(batch) or (descriptor := loaders.descriptor_of(batch.untyped_storage())) is None:
-                return None
+                return False
             if _is_open_twice(descriptor):  # as a data set is that the script has put into shared memory
-                return None
+                return False
             if self._can_map is None:
                 self._can_map = _can_all_read(followers, _path_of(descriptor))
+                if self._can_map and torch.cuda.is_available():
+                    self._patches.enter_context(wrapped(Tensor, to=around(self._move), cuda=around(self._move)))
             if not self._can_map:
-                return None
+                return False
             bounds, ring = [row * batch.stride(0) for row in self._cut(batch).bounds], stream.crew.instructions
             while self._unopened and self._unopened[0][0] <= min(ring.places()):
                 _thread.start_new_thread(os.close, self._unopened.popleft()[1:])  # freeing its pages takes long
@@ -115,9 +136,16 @@ class Batches:
             coming = followers.make(_mapped_rows, _path_of(descriptor), batch.dtype, bounds, pins)
             self._unopened.append((ring.written, descriptor))
             ring.wake()
-            return _Handover(flat(batch)[: bounds[1]], coming)
+            with torch.inference_mode(batch.is_inference()):  # the script's writes must not reach the followers
+                batch.data = mapping = mapped_privately(descriptor, batch)
+            own = flat(mapping)[: bounds[1]]
+        self._handed[batch] = _Handover(
+            own.pin_memory() if pins else own, coming, Window.of(mapping), mapping.dtype, mapping
+        )
+        return True
 
     def close(self) -> None:
+        self._patches.close()
         with suppress(Exception):  # the script has had its chance to hear of that
             self._followers.roll_call() if self._unopened else None
         while self._unopened:
@@ -130,7 +158,16 @@ class Batches:
         if not is_large or batch.requires_grad or batch.is_nested or batch.is_quantized:
             return False
         is_in_rows = is_dense(batch.shape, batch.stride()) and len(batch) * batch.stride(0) == batch.numel()
-        return is_in_rows and storage.nbytes() == batch.nbytes and is_only_holder(batch, but_for_base=True)
+        return (
+            is_in_rows
+            and storage.nbytes() == batch.nbytes
+            and is_only_holder(batch, besides=_torch.view_base(batch) is not batch)
+        )
+
+
+def _is_to_card(method: Callable[..., Tensor], args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    named = (each for each in (*args, *kwargs.values()) if isinstance(each, str | torch.device))
+    return method.__name__ == "cuda" or any(str(each).startswith("cuda") for each in named)
 
 
 def _path_of(descriptor: int) -> str:
@@ -168,8 +205,9 @@ def _mapped_rows(device: int, path: str, dtype: torch.dtype, bounds: list[int], 
     return [_pinning_thread().submit(torch.empty_like(rows, pin_memory=True).copy_, rows)]
 
 
-def _arrived(device: int, rows: Tensor | Future[Tensor]) -> list[Tensor]:
-    return [rows.result() if isinstance(rows, Future) else rows]
+def _as_rows(device: int, coming: Tensor | Future[Tensor], size: Sequence[int], stride: Sequence[int]) -> list[Tensor]:
+    memory = coming.result() if isinstance(coming, Future) else coming
+    return [memory.as_strided((len(memory) // stride[0], *size), stride)]
 
 
 @contextmanager
@@ -180,12 +218,15 @@ def splitting_batches(session: "Session", followers: Followers) -> Iterator[None
         @functools.wraps(stock)
         def next_batch(iterator: Any) -> Any:
             batch = stock(iterator)
-            return batches.hand_out(batch) if loaders.workers_of(iterator) else batch
+            if loaders.workers_of(iterator):
+                batches.hand_out(batch)
+            return batch
 
         return next_batch
 
     with (
         closing(batches),
+        patched(followers.mirrors, rows_at_hand=batches.followers_rows),
         wrapped(loaders.LoaderIterator, __next__=handing_out),
         wrapped(loaders.pinning, pin_memory=lambda stock: functools.partial(batches.pin, stock)),
     ):

@@ -27,13 +27,13 @@ class _Bucket:
         self.totals, self.last_pass = totals, backward_pass
         self.nbytes = sum(each.nbytes for each in totals)
         self.holders = Holders(totals)
-        self._addresses = [storage_id(each.untyped_storage()) for each in totals]
+        self.addresses = dict.fromkeys(storage_id(each.untyped_storage()) for each in totals)
 
     def mirrors(self, followers: Followers) -> list[Remote] | None:
         """None if the script has done anything to a gradient that the followers did not repeat."""
         if not all(map(_torch.is_unwritten, self.totals)):
             return None
-        return copies.only_entries(self._addresses, followers.mirrors, Remote)
+        return copies.only_entries(list(self.addresses), followers.mirrors, Remote)
 
 
 class LastingBuckets:
@@ -66,6 +66,11 @@ class LastingBuckets:
         if self._lasting_bytes() + total.nbytes <= MOST_LASTING_BYTES:
             alike.append(_Bucket(totals, self._pass))
         return totals
+
+    def holds(self, gradient: Tensor) -> bool:
+        storage = _torch.plain_storage(gradient)
+        buckets = (each for alike in self._buckets.values() for each in alike)
+        return storage is not None and any(storage_id(storage) in each.addresses for each in buckets)
 
     def end_pass(self) -> None:
         self._pass += 1

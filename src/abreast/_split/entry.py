@@ -19,9 +19,8 @@ from abreast._base.simulated import seeing_cards
 from abreast._base.trees import tensors_in
 from abreast._comm import copies
 from abreast._comm.capture import Capture
-from abreast._ops.operators import Call, Operator, operator_of
+from abreast._ops.operators import Operator, operator_of
 from abreast._ops.rules.entries import ADDING_PRODUCTS, ENTRIES, WRITING_PRODUCTS, Entry, WeightUse, is_weight
-from abreast._ops.rules.recurrent import with_dropout_between
 from abreast._split.axis_choice import Site
 from abreast._split.cut_copy import cut_copy
 from abreast._split.plans.operands import Place
@@ -103,18 +102,19 @@ def _handler(session_for: SessionFor, operator: Operator, entry: Entry) -> Calla
             run: Callable[..., Any] = _recurrent if entry.is_recurrent else _plainly
             if operator.op in WITHIN_SAMPLES and any(map(is_in_sample, tensors_in(row))) and not _is_traced():
                 run = WITHIN_SAMPLES[operator.op]
-            session.thread.in_dropout = entry.has_dropout
-            try:
-                result = run(session, operator, row, kwargs)
-            finally:
-                session.thread.in_dropout = False
+            session.thread.ran_all_rows = False
+            result = run(session, operator, row, kwargs)
         if torch.jit.is_tracing():
+            return result
+        if session.thread.ran_all_rows:
+            session.thread.ran_all_rows = False
+            session.tally.ran_whole(Why(operator.name, Reason.ALL_ROWS), entry.work(result, *args))
             return result
         count_work(session, operator, entry, args, result, reason)
         if (helper := extension_for(session.devices)) is not None and isinstance(_first(result), SplitTensor):
             never_cuts = reason in (None, Reason.NO_WEIGHT) and all(map(is_, row, args))
             if never_cuts and (run is _plainly or (run is _recurrent and not row[0].is_cuda)):
-                helper.learn_entry(operator.op, session, entry.work(result, *args), entry.has_dropout)
+                helper.learn_entry(operator.op, session, entry.work(result, *args))
         return result
 
     return handle
@@ -125,21 +125,13 @@ def _plainly(session: "Session", operator: Operator, row: list[Any], kwargs: dic
 
 
 def _recurrent(session: "Session", operator: Operator, row: list[Any], kwargs: dict[str, Any]) -> Any:
-    """On a card, torch reads the weights' addresses, and draws dropout's masks in a way that cannot be split."""
+    """On a card, torch reads the weights' addresses, so those must be plain tensors."""
     if not row[0].is_cuda:
         return operator.kernel(*row)
     at, why = operator.names.index("params"), Why(operator.name, Reason.LEAVES_TORCH)
     row[at] = [whole_copy(each, why) if isinstance(each, SplitTensor) else each for each in row[at]]
-    call = Call(operator, row, kwargs)
-
-    def again(params: Sequence[Tensor], **changes: Any) -> Any:
-        with patched(session.thread, recurrent_weights=params):
-            return call.again(params=params, **changes)
-
-    draws = call.train and call.dropout and call.num_layers > 1
-    if draws and is_split(row[0]) and not session.same_dropout:
-        return copies.only_reading(row[at], with_dropout_between, call, again)
-    return copies.only_reading(row[at], again, row[at])
+    with patched(session.thread, recurrent_weights=row[at]):
+        return copies.only_reading(row[at], operator.kernel, *row)
 
 
 def _first(result: Any) -> Any:
@@ -193,6 +185,7 @@ def cut_input(session: "Session", operator: Operator, weight_use: WeightUse, row
             x = cut_at(session, site, x, axis)
         if examples >= count:
             session.sites.note_batch(site)
+        session.cut_inputs.add(x, place.get(row))
         place.put(row, x)
     for position, axis in weight_use.along:
         states = row[position]

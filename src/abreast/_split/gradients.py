@@ -22,10 +22,11 @@ from abreast._split.accumulation import Accumulation
 from abreast._split.buckets import LastingBuckets
 from abreast._split.plans.operands import Plan
 from abreast._split.plans.sums import is_pending
+from abreast._split.set_aside import SetAside
 from abreast._split.storage import Reduction, RowStorage, SumStorage
 from abreast._split.tally import Reason, Why
-from abreast._split.tensor import SplitTensor, values
-from abreast._split.wrapper import SetAside
+from abreast._split.tensor import SplitTensor, exposed, is_split, values
+from abreast._torch.backward_calls import calling_thread
 
 BUCKET_BYTES = 8 << 20
 ALONE_BYTES = 4 << 20  # a gradient this large is reduced where it lies, and not copied into a bucket
@@ -45,11 +46,54 @@ class Shares(Protocol):
 
 
 class Gradients:
+    """Each thread that calls backward has passes of its own, so that none touches another's gradients."""
+
     def __init__(self, devices: Devices, after_step_by_hand: Callable[[], None]) -> None:
-        self._devices, self._after_step_by_hand = devices, after_step_by_hand
+        self.devices, self.after_step_by_hand = devices, after_step_by_hand
         self.shares: Shares | None = None
-        self._unshared: list[Tensor] = []  # weights, whose gradient cannot be replaced while autograd is storing it
         self.buckets = None if devices.followers is None else LastingBuckets(devices.followers)
+        self._of_threads: dict[int, BackwardPasses] = {}
+
+    @property
+    def passes(self) -> "BackwardPasses":
+        """Those of the thread for which this code is running."""
+        thread = calling_thread()
+        return self._of_threads.get(thread) or self._of_threads.setdefault(thread, BackwardPasses(self))
+
+    def watch(self, operator: Operator, plan: Plan) -> Plan:
+        """Make a plan notice when it stores a leaf's gradient."""
+        if operator.packet not in _STORES:
+            return plan
+        adds_in_place = operator.op is aten.add_.Tensor
+
+        def run(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+            node = _torch.running_node()
+            if type(node) is not _torch.AccumulateGrad:
+                return plan(args, kwargs)
+            if adds_in_place and not kwargs and is_pending(args[1]) and self.passes.set_aside(node.variable, *args):
+                return args[0]
+            self.stored(node.variable, None)
+            result = plan(args, kwargs)
+            if isinstance(result, SplitTensor):
+                self.stored(node.variable, result)
+            return result
+
+        return run
+
+    def stored(self, leaf: Tensor, gradient: SplitTensor | None) -> None:
+        """Note that autograd is storing a leaf's gradient. It is given None before a kernel, and then the result."""
+        if gradient is not None:
+            self.passes.arrived(leaf, gradient)
+        elif leaf.grad is not None:
+            self.passes.before_adding()
+
+
+class BackwardPasses:
+    """The gradients of one thread's backward passes, until they are plain."""
+
+    def __init__(self, gradients: Gradients) -> None:
+        self._gradients, self._devices, self._buckets = gradients, gradients.devices, gradients.buckets
+        self._unshared: list[Tensor] = []  # weights, whose gradient cannot be replaced while autograd is storing it
         self._next_bucket: dict[SumStorage, None] = {}  # in order. Several gradients can be views of one sum.
         self._next_bucket_bytes = 0
         self._leaves: dict[int, Tensor] = {}
@@ -62,6 +106,10 @@ class Gradients:
         self._is_holding_over = False  # whether an earlier pass has left the gradients of `_leaves` pending
 
     @property
+    def _shares(self) -> Shares | None:
+        return self._gradients.shares
+
+    @property
     def is_last_pass(self) -> bool:
         return self._accumulation.is_last_pass
 
@@ -71,7 +119,7 @@ class Gradients:
             return gradient
         with ORDER:
             self._finish_with_backward()
-            if self.shares is not None and (sharded := self.shares.early(gradient)) is not None:
+            if self._shares is not None and (sharded := self._shares.early(gradient)) is not None:
                 return sharded
             self._reduce_soon(gradient)  # type: ignore[arg-type]
         return gradient
@@ -93,43 +141,19 @@ class Gradients:
                     self._reduce_soon(gradient)
             self._make_plain()
 
-    def watch(self, operator: Operator, plan: Plan) -> Plan:
-        """Make a plan notice when it stores a leaf's gradient."""
-        if operator.packet not in _STORES:
-            return plan
-        adds_in_place = operator.op is aten.add_.Tensor
+    def set_aside(self, leaf: Tensor, gradient: Tensor, addend: Tensor) -> bool:
+        """Put off adding a pending sum into a plain gradient, unless someone could tell. Returns whether it has."""
+        self._finish_with_backward()
+        is_in_bucket = self._buckets is not None and self._buckets.holds(gradient)
+        if (stand_in := self._set_aside.add(leaf, gradient, addend, own_aliases=is_in_bucket)) is not None:
+            self.arrived(leaf, stand_in)
+        return stand_in is not None
 
-        def run(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-            node = _torch.running_node()
-            if type(node) is not _torch.AccumulateGrad:
-                return plan(args, kwargs)
-            leaf = node.variable
-            self._finish_with_backward()
-            would_wait = adds_in_place and not kwargs and is_pending(args[1])
-            if would_wait and (stand_in := self._set_aside.add(leaf, *args)) is not None:
-                self.arrived(leaf, stand_in)
-                return args[0]
-            self._before_storing(leaf)
-            result = plan(args, kwargs)
-            if isinstance(result, SplitTensor):
-                self.arrived(leaf, result)
-            return result
-
-        return run
-
-    def stored(self, leaf: Tensor, gradient: SplitTensor | None) -> None:
-        """For the extension, which runs what `watch` would have. It gives None before a kernel, and then the result."""
-        if gradient is None:
-            self._before_storing(leaf)
-        else:
-            self.arrived(leaf, gradient)
-
-    def _before_storing(self, leaf: Tensor) -> None:
+    def before_adding(self) -> None:
         """What is added to an earlier gradient cannot be taken back, so the forward must be known to have worked."""
-        if leaf.grad is not None:
-            with ORDER:
-                self._finish_with_backward()
-                self._devices.read_roll_calls()
+        with ORDER:
+            self._finish_with_backward()
+            self._devices.read_roll_calls()
 
     def arrived(self, leaf: Tensor, gradient: SplitTensor) -> None:
         with ORDER:
@@ -138,7 +162,7 @@ class Gradients:
             if not self._is_last_pass:
                 return
             parts = gradient.split_storage.parts
-            if self.shares is not None and self._is_sharded(leaf):
+            if self._shares is not None and self._is_sharded(leaf):
                 self._share_out()
                 self._unshared.append(leaf)
             elif parts and type(parts[0]) is not Tensor and _torch.has_own_dispatch(parts[0]):
@@ -147,11 +171,11 @@ class Gradients:
                 self._reduce_soon(gradient)
 
     def _is_sharded(self, leaf: Tensor) -> bool:
-        return self.shares is not None and isinstance(leaf, SplitTensor) and isinstance(leaf, nn.Parameter)
+        return self._shares is not None and isinstance(leaf, SplitTensor) and isinstance(leaf, nn.Parameter)
 
     def _share_out(self) -> None:
-        while self._unshared and self.shares is not None:
-            self.shares.take_from(self._unshared.pop(0))
+        while self._unshared and self._shares is not None:
+            self._shares.take_from(self._unshared.pop(0))
 
     def _reduce_soon(self, gradient: SplitTensor) -> None:
         storage = gradient.split_storage
@@ -174,7 +198,7 @@ class Gradients:
                 term = storage.parts[0]
                 alike[term.device, term.dtype, storage.dtype].append(storage)
         for sums in alike.values():
-            Reduction(sums, of_gradients=True, buckets=self.buckets)
+            Reduction(sums, of_gradients=True, buckets=self._buckets)
 
     def _finish_with_backward(self) -> None:
         if self._backward != _torch.backward_id():
@@ -201,7 +225,7 @@ class Gradients:
         with ORDER:
             self._accumulation.passed()
             if self._accumulation.seems_by_hand:
-                self._after_step_by_hand()
+                self._gradients.after_step_by_hand()
             if self._is_last_pass:
                 return self._make_plain()
             self._is_holding_over = True
@@ -238,13 +262,14 @@ class Gradients:
             try:
                 if before is not None:
                     leaf.grad = before.copy_(values(gradient, _WHY))
+                    gradient.data = before  # a hook may have kept it, or another thread be about to add to it
                 elif type(gradient.split_storage) is SumStorage or _is_weights_in_rows(leaf, gradient):
                     with _torch.beneath_autograd():  # which makes it no view
-                        leaf.grad = values(gradient, _WHY)
+                        leaf.grad = exposed(gradient, _WHY) if is_split(gradient) else values(gradient, _WHY)
             except Exception as error:  # as on one device, a backward that fails leaves only gradients that can be read
                 leaf.grad, failure = before, failure or error
-        if self.buckets is not None:
-            self.buckets.end_pass()
+        if self._buckets is not None:
+            self._buckets.end_pass()
         if failure is not None:
             try:
                 raise failure

@@ -27,7 +27,7 @@ def _pass_by(op: Any, split: Any) -> None:
     """Calls like this one need not come here again."""
     session = split.split_layout.session
     if (helper := extension_for(session.devices)) is not None:
-        helper.learn_entry(op, session, 0, False)
+        helper.learn_entry(op, session, 0)
 
 
 def _noting(op: Any) -> Callable[..., Any]:

@@ -179,6 +179,5 @@ def whole_for_native_code() -> Iterator[None]:
             stack.enter_context(_given_whole_arguments(op, "aten.linalg_matrix_rank"))
         for home, name in _torch.TRACERS:
             stack.enter_context(wrapped(home, **{name: _tracing_wholes}))
-        # TorchScript's fuser makes kernels of its own.
-        stack.enter_context(torch.jit.optimized_execution(False))
+        stack.enter_context(_torch.without_script_fusers())
         yield

@@ -4,7 +4,7 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar
 
@@ -22,6 +22,7 @@ from abreast._split.axis_choice import AxisChoices
 from abreast._split.counting import range_handlers
 from abreast._split.cuda_graphs import whole_in_cuda_graphs
 from abreast._split.cuda_streams import SideStreams
+from abreast._split.cut_inputs import CutInputs
 from abreast._split.entry import handlers
 from abreast._split.gradients import Gradients
 from abreast._split.kernels.installation import kernels_by_rules
@@ -35,11 +36,12 @@ from abreast._split.stepped_weights import SteppedWeights
 from abreast._split.storage import Storage
 from abreast._split.tally import Tally
 from abreast._split.wrapper import as_subclass, data_property
+from abreast._torch.backward_calls import around_backward, on_behalf_of
 from abreast._torch.functions import around_apply
 
 
 class _ThreadState(threading.local):
-    in_dropout = False  # whether the draws that this thread is making are dropout's
+    ran_all_rows = False  # whether every device has run all rows of the call that this thread is handling
     recurrent_weights: Sequence[Tensor] = ()  # of the layer that this thread is running, before autocast
 
 
@@ -48,13 +50,15 @@ class Session:
 
     def __init__(self, devices: Devices, *, same_dropout: bool = False) -> None:
         self.devices = devices
-        self.same_dropout = same_dropout
+        self.same_dropout = same_dropout  # each device then draws whole masks, and never seeks to its rows
+        self.seekable_kernels: dict[Hashable, bool] = {}
         self.thread = _ThreadState()
         self.has_expandable_segments = False
         self.process = os.getpid()
         self.tally = Tally()
         self.sites = AxisChoices()
         self.remote_storages: set[weakref.ref[Storage]] = set()
+        self.cut_inputs = CutInputs(notices_writes=devices.copies_wholes)
         self.side_streams = SideStreams()
         self.gradients = Gradients(devices, self._review_axes)
         self._stepped = SteppedWeights(devices.followers) if devices.followers else None
@@ -85,6 +89,7 @@ class Session:
         with (
             register_optimizer_step_pre_hook(self._before_step),
             around_apply(self._applying),
+            around_backward(self._backward),
             passing_entries(self.devices, [*entries, *(MEANS if self.devices.copies_wholes else ())]),
             repeating(self.devices.followers) if self.devices.followers else nullcontext(),
         ):
@@ -93,13 +98,18 @@ class Session:
     def _applying(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.tally.applying(*args, **kwargs)  # which may have been replaced
 
+    def _backward(self, run: Callable[[], Any]) -> Any:
+        if self.devices.are_reachable and not Capture.is_under_way:
+            self.cut_inputs.catch_up()
+        return on_behalf_of(threading.get_ident(), run)
+
     def _review_axes(self) -> None:
         self.sites.review(self.tally.split_work)
 
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
         if Capture.is_under_way:
             return
-        self.gradients.before_step(optimizer)
+        self.gradients.passes.before_step(optimizer)
         if self._stepped is not None:
             self._stepped.before_step(optimizer)
 
@@ -108,7 +118,7 @@ class Session:
             return
         self._review_axes()
         if self._stepped is not None:
-            self._stepped.after_step(optimizer, self.gradients.arrivals)
+            self._stepped.after_step(optimizer, self.gradients.passes.arrivals)
         else:
             self.devices.forget_copies(weight for group in optimizer.param_groups for weight in group["params"])
 

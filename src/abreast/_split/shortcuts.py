@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from abreast._base.caches import MOST_PLANS
+from abreast._base.patching import shared
 from abreast._base.simulated import Simulated
 from abreast._comm import copies
 from abreast._comm.devices import Devices
@@ -16,7 +17,7 @@ from abreast._split import extension
 from abreast._split.storage import RowStorage, SumStorage
 from abreast._split.tensor import SplitTensor
 from abreast._torch.cuda_runtime import current_stream
-from abreast._torch.redispatching import list_writers
+from abreast._torch.redispatching import writers
 
 if TYPE_CHECKING:
     from abreast._split.session import Session
@@ -59,10 +60,17 @@ def holding(registrations: object) -> AbstractContextManager[object]:
     return stack
 
 
-def asking_before_writing() -> AbstractContextManager[object]:
-    if (helper := connected_extension()) is None:
-        return copies.asking_before_writing()
-    return holding(helper.ask_before_writing(list_writers()))
+@shared
+@contextmanager
+def asking_before_writing() -> Iterator[None]:
+    """Have the kernels that write with no request for a pointer, or that resize, ask for one first."""
+    with ExitStack() as stack:
+        for key, ops in writers().items():
+            if (helper := connected_extension()) is None:
+                stack.enter_context(copies.asking_before_writing(key, ops))
+            else:
+                stack.enter_context(holding(helper.ask_before_writing(key, ops)))
+        yield
 
 
 @contextmanager

@@ -51,7 +51,7 @@ class RowStorage(Storage):
     """Each device holds some rows.
 
     The bands never change. A gather only adds a whole copy, which lasts until the parts are written. So an operator
-    is split in the same way whatever was gathered before it, and a recomputation repeats its forward's dropout masks.
+    is split in the same way whatever was gathered before it, and a recomputation saves what its forward did.
     """
 
     __slots__ = ("bands", "copy", "exposed", "origin")

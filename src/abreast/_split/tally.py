@@ -18,7 +18,8 @@ class Reason(Enum):
     OTHER_CUT = "its arguments are split in different ways"
     VIEW = "it reads a slice or view that cuts across the devices' rows"
     WRITES_WHOLE = "it writes into a whole tensor"
-    SAME_DROPOUT = "--same-dropout needs one device's random draws"
+    DRAWS = "only the lead can draw one device's dropout masks, since the devices are unlike"
+    ALL_ROWS = "its kernel cannot draw dropout masks for some rows alone, so every device ran all rows"
     MASK = "the lead must know how many rows the mask selects on each device"
     INDEX = "the lead must know which rows the index names"
     OWN_DRAWS = "its kernel draws dropout masks, which would differ from one device's"
@@ -53,7 +54,8 @@ _ADVICE = {
     Reason.OTHER_CUT: "Make them from one batch, or join the batches before the model.",
     Reason.VIEW: "Slice the batch before the model, and not after.",
     Reason.WRITES_WHOLE: "Use the operator's result, or make the buffer with new_zeros from a split tensor.",
-    Reason.SAME_DROPOUT: "Leave out that flag.",
+    Reason.DRAWS: "Use cards of one kind.",
+    Reason.ALL_ROWS: "Put nn.Dropout between single recurrent layers, and turn off cuDNN's attention.",
     Reason.OWN_DRAWS: "Turn off dropout within attention.",
     Reason.MASK: "Multiply by the mask, or use torch.where, in place of selecting.",
     Reason.INDEX: "Leave it, as only the index is gathered.",
@@ -93,7 +95,6 @@ class Tally:
     def __init__(self) -> None:
         self.split_work = self.split_training = self.whole_total = self.whole_training = 0
         self.exchanged_bytes = 0  # of halos and other rows that went from one device to another
-        self.has_whole_dropout = False  # whether a mask was drawn for all devices at once
         self.whole_work: Counter[tuple[Line, Why]] = Counter()
         self.gathers: Counter[tuple[Line, Why]] = Counter()
         self.gathered_bytes: Counter[tuple[Line, Why]] = Counter()

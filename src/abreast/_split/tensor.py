@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
+from abreast._base.finalizers import outlive_finalizers
 from abreast._base.geometry import Window, blank_like
 from abreast._split.layout import Element, Layout, PerDevice, layout_of
 from abreast._split.storage import PerDeviceStorage, RowStorage, Storage, SumStorage
@@ -65,6 +66,7 @@ def wrap(
     tensor: SplitTensor = _torch.make_wrapper(SplitTensor, *layout.arguments)
     if base is None:
         _torch.forbid_data_pointer(tensor)  # an error, in place of a null pointer
+        outlive_finalizers(storage)
     else:
         _torch.share_storage(tensor, base)  # C++ asks whether two tensors are aliases
     tensor.split_layout = layout

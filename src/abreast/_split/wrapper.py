@@ -16,6 +16,7 @@ from abreast._base.geometry import blank_like
 from abreast._base.simulated import seeing_cards
 from abreast._split.subclasses import blend, unblended
 from abreast._split.tally import Reason, Why
+from abreast._torch import modes
 
 _as_subclass = Tensor.as_subclass
 _alias = _torch.kernel(torch.ops.aten.alias.default)
@@ -33,6 +34,26 @@ def _on_plain(name: str, *, shares_memory: bool = True) -> Callable[..., Any]:
         return self if result is plain else result
 
     return method
+
+
+def _as_number(name: str) -> Callable[..., Any]:
+    """`torch.tensor` and its kin convert the items of a list with tensor subclasses turned off."""
+    stock = getattr(Tensor, name)
+
+    def method(self: "WrapperTensor") -> Any:
+        with modes.with_subclass_dispatch():
+            return stock(self)
+
+    return method
+
+
+class _PlainAlias(modes.OperatorMode):
+    """Answers `alias` with a plain tensor, of which autograd then makes a view of the wrapper."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is not torch.ops.aten.alias.default:
+            return op(*args, **kwargs or {})
+        return seeing_cards(args[0]._plain_alias)(Why("Tensor.cpu", Reason.LEAVES_CARD)).detach()
 
 
 class _NoMemory:
@@ -85,6 +106,30 @@ class WrapperTensor(Tensor):
     apply_ = _on_plain("apply_")
     map_ = _on_plain("map_")
     map2_ = _on_plain("map2_")
+    __bool__ = _as_number("__bool__")
+    __int__ = _as_number("__int__")
+    __index__ = _as_number("__index__")
+    __float__ = _as_number("__float__")
+    __complex__ = _as_number("__complex__")
+
+    def cpu(self, *args: Any, **kwargs: Any) -> Any:
+        """Return an ordinary tensor. On the CPU it stands for this very one, so the two share memory and gradients."""
+        moved: Any = super().cpu(*args, **kwargs)
+        if (
+            not isinstance(moved, WrapperTensor)
+            or (moved.is_leaf and moved.requires_grad)
+            or torch.compiler.is_compiling()
+        ):
+            return moved
+        with _torch.without_subclass_functions(), modes.operator_mode(_PlainAlias()):
+            plain = _alias(moved)
+        return moved._in_own_class(plain)
+
+    def __copy__(self) -> Tensor:
+        with _torch.without_subclass_functions():
+            alias: Tensor = self.data if type(self) is self._bare_class else self.data.as_subclass(type(self))
+        vars(alias).update(vars(self))
+        return alias.requires_grad_(self.requires_grad)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         text = Tensor.__repr__(self._in_own_class(self._plain_values(Why("print", Reason.LEAVES_TORCH))))
@@ -112,7 +157,7 @@ class WrapperTensor(Tensor):
 
     def _in_own_class(self, plain: Tensor) -> Tensor:
         """`plain`, with the class and attributes that this tensor would have if it were no wrapper."""
-        if type(self) is not self._bare_class:
+        if unblended(type(self)) not in (Tensor, self._bare_class):
             plain = as_subclass(plain, type(self))
         vars(plain).update(vars(self))
         return plain
@@ -149,27 +194,3 @@ def is_ordinary(tensor: Tensor) -> bool:
     is_wrapper = isinstance(tensor, WrapperTensor)
     is_memory = tensor._stands_for_plain_memory if is_wrapper else not _torch.has_own_dispatch(tensor)  # type: ignore[attr-defined]
     return is_memory and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-
-
-class SetAside:
-    """Adding a wrapper into a plain `.grad` would need its values now. So their sum stands in until backward ends."""
-
-    def __init__(self) -> None:
-        self._pairs: dict[int, tuple[Tensor, Tensor]] = {}  # a leaf's plain `.grad`, and what stands in for it
-
-    def __bool__(self) -> bool:
-        return bool(self._pairs)
-
-    def add(self, leaf: Tensor, gradient: Tensor, addend: Tensor) -> Any:
-        """The stand-in, or None if there can be none: a hook may hold the gradient, and expect the addend in it."""
-        is_plain = type(gradient) is Tensor and gradient is leaf.grad and not gradient.requires_grad
-        if not is_plain or _torch.has_gradient_hooks(leaf):
-            return None
-        leaf.grad = stand_in = gradient + addend
-        self._pairs[id(leaf)] = gradient, stand_in
-        return stand_in
-
-    def behind(self, leaf: Tensor) -> Tensor | None:
-        """The plain gradient that `leaf.grad` stands in for, unless the script has replaced that."""
-        before, stand_in = self._pairs.get(id(leaf), (None, None))
-        return before if stand_in is leaf.grad else None

@@ -115,7 +115,7 @@ def watch_writes(wholes: Iterable[Tensor]) -> None:
 
 
 def stop_watching(storage: torch.UntypedStorage) -> None:
-    storage.data_ptr()
+    _C.StorageBase.data_ptr(storage)
 
 
 lazy_clone_operator: Any = torch.ops.aten._lazy_clone.default
@@ -156,6 +156,21 @@ def on_card(card: int, call: Callable[..., Any], /, *args: Any) -> Any:
 
 # The functions that make a program of a model and an example. The third is the TorchScript ONNX export's.
 TRACERS = [(torch.jit, "trace"), (torch.jit, "trace_module"), (torch.jit, "_get_trace_graph"), (torch.export, "export")]
+
+
+@contextmanager
+def without_script_fusers() -> Iterator[None]:
+    """Keep TorchScript from making kernels of its own. Its other optimisations stay, since freezing needs them."""
+    switches = [
+        (_C._jit_texpr_fuser_enabled, _C._jit_set_texpr_fuser_enabled),
+        (_C._jit_can_fuse_on_cpu, _C._jit_override_can_fuse_on_cpu),
+        (_C._jit_can_fuse_on_gpu, _C._jit_override_can_fuse_on_gpu),
+    ]
+    with ExitStack() as stack:
+        for read, write in switches:
+            stack.callback(write, read())
+            write(False)
+        yield
 
 
 # Operators

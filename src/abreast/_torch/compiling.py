@@ -154,12 +154,10 @@ def _uncached() -> Any:
     return config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
 
 
-def differentiate(
-    graph: fx.GraphModule, inputs: Sequence[Any], options: Options, compiler: GraphCompiler, kept: Collection[Any]
-) -> Any:
+def differentiate(graph: fx.GraphModule, inputs: Sequence[Any], options: Options, compiler: GraphCompiler) -> Any:
     """What Inductor does to a captured graph, up to the point where it would make kernels, which `compiler` does.
 
-    Operators stay as eager mode has them. Only random draws, but for the `kept` ones, take Inductor's form.
+    Operators stay as eager mode has them. Only random draws take Inductor's form.
     """
     from torch._inductor.compile_fx import compile_fx
     from torch._inductor.decomposition import select_decomp_table
@@ -176,7 +174,7 @@ def differentiate(
     with torch._inductor.config.patch(dict(options)):
         table = select_decomp_table()
     seeded = torch.Tag.nondeterministic_seeded
-    draws = {op: how for op, how in table.items() if seeded in getattr(op, "tags", ()) and op not in kept}
+    draws = {op: how for op, how in table.items() if seeded in getattr(op, "tags", ())}
     with _uncached():
         return compile_fx(graph, inputs, inner, {**options, **_NEVER, **_ON_WHOLE_SHAPES}, draws)  # type: ignore[arg-type]
 

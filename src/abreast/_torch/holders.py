@@ -10,10 +10,15 @@ import torch
 from torch import Tensor
 
 
-def is_only_holder(tensor: Tensor, *, but_for_base: bool = False) -> bool:
-    """Whether no other tensor, and so no array or DLPack capsule either, shares this one's storage."""
-    own = 2 + (but_for_base and tensor._base is not None)  # one is the storage's Python object's
+def is_only_holder(tensor: Tensor, *, besides: int = 0) -> bool:
+    """Whether no other tensor, and so no array or DLPack capsule either, shares this one's storage, `besides` some."""
+    own = 2 + besides  # one is the storage's Python object's
     return bool(torch._C._storage_Use_Count(storage_id(tensor.untyped_storage())) <= own)
+
+
+def count_of_handles(tensor: Tensor) -> int:
+    """How many references C++ has to this very tensor, as each leaf has whose `.grad` it is."""
+    return int(tensor._use_count())  # type: ignore[attr-defined]
 
 
 class Holders:
@@ -42,13 +47,13 @@ def storage_id(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
 
 
-def always_hook(kind: Any, hook_for: Callable[[Any], Callable[[Any], Any]]) -> None:
+def always_hook(kind: Any, hook: Callable[[Any], Any]) -> None:
     """Keep a gradient hook on each tensor of a class, from its first `clear_hooks`. Unpickling replaces all hooks."""
     stock: Any = vars(torch._C.TensorBase)["_backward_hooks"]
 
     def replace(tensor: Tensor, hooks: Any) -> None:
         hooks = OrderedDict() if hooks is None else hooks
-        hooks[-1] = hook_for(tensor)
+        hooks[-1] = hook
         stock.__set__(tensor, hooks)
 
     kind._backward_hooks = property(stock.__get__, replace)

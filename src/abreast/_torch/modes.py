@@ -15,6 +15,7 @@ from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from abreast._base.patching import around, patched, wrapped
+from abreast._torch.backward_calls import calling_thread, on_behalf_of
 from abreast._torch.keys import kernels_at
 
 _C: Any = torch._C
@@ -45,6 +46,11 @@ def operator_mode(mode: OperatorMode) -> Iterator[None]:
         yield
     finally:
         _C._pop_torch_dispatch_stack(None)
+
+
+def with_subclass_dispatch() -> Any:
+    """Undo the guard by which torch's constructors keep subclasses and dispatch modes out."""
+    return _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Python, False)
 
 
 def foreign_mode() -> TorchDispatchMode | None:
@@ -116,16 +122,6 @@ def default_device() -> torch.device | None:
             if isinstance(mode, DeviceContext):
                 return mode.device
     return None
-
-
-def around_backward(around: Callable[[Callable[[], Any]], Any]) -> Any:
-    """Run the autograd engine, and so hooks and recomputation, by `around(call)`."""
-    stock = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        return around(functools.partial(stock, *args, **kwargs))
-
-    return patched(torch.autograd, _engine_run_backward=run)
 
 
 def around_function_backward(around: Callable[[Sequence[Any], Callable[[], Any]], Any]) -> Any:
@@ -254,7 +250,7 @@ def thread_state() -> Callable[[Callable[[], Any]], Any]:
         _C._autograd._top_saved_tensors_default_hooks(True),
         _C._is_torch_function_enabled(),
     )
-    is_inferring = torch.is_inference_mode_enabled()
+    is_inferring, caller = torch.is_inference_mode_enabled(), calling_thread()
 
     def run(call: Callable[[], Any]) -> Any:
         with ExitStack() as stack:
@@ -272,6 +268,6 @@ def thread_state() -> Callable[[Callable[[], Any]], Any]:
                 _C._push_on_torch_function_stack(mode)
                 stack.callback(_C._pop_torch_function_stack)
             stack.enter_context(_C._ForceDispatchKeyGuard(included, excluded))
-            return call()
+            return on_behalf_of(caller, call)
 
     return run

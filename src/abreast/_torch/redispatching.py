@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._torch import REPEAT_KEY_NAME, OpOverload
+from abreast._torch import REPEAT_KEY_NAME, OpOverload, is_dispatched
 
 _C: Any = torch._C
 _Key = _C.DispatchKey
@@ -58,7 +58,16 @@ def is_within_kernel() -> bool:
 
 
 @functools.cache
-def list_writers() -> list[OpOverload]:
+def writers() -> dict[str, list[OpOverload]]:
+    """The operators that must ask before they write to a watched storage, by the key at which to meet them."""
+    schemas = (each for each in _C._jit_get_all_schemas() if each.is_mutable and each.name.startswith("aten::"))
+    names = ((each.name[6:], each.overload_name) for each in schemas if any(one.is_out for one in each.arguments))
+    with_out = (getattr(getattr(torch.ops.aten, packet), overload or "default") for packet, overload in names)
+    # Since torch 2.12, `out=` breaks a watched storage that it grows. Some operators do that above autograd.
+    return {LAST_KEY_NAME: _list_writers(), REPEAT_KEY_NAME: list(filter(is_dispatched, with_out))}
+
+
+def _list_writers() -> list[OpOverload]:
     """The operators that write to a list of tensors in one fused kernel."""
     names = (name for name in _C._dispatch_get_all_op_names() if name.startswith("aten::_"))
     found = []

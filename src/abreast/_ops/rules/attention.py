@@ -8,7 +8,6 @@ _CPU = aten._scaled_dot_product_flash_attention_for_cpu
 _FLASH = aten._scaled_dot_product_flash_attention
 _EFFICIENT = aten._scaled_dot_product_efficient_attention
 _CUDNN = aten._scaled_dot_product_cudnn_attention
-DROPOUT.add([_FLASH, _EFFICIENT, _CUDNN], lambda call: call.dropout_p)
 
 # What each tensor is like: queries, keys, the mask or the log-sum-exp.
 _FORWARDS = {
@@ -24,6 +23,7 @@ _BACKWARDS = {
     _CUDNN: "Q, Q, K, K, Q, L, own, own, M, own, own -> Q, K",
 }
 _FORMS = _FORWARDS | {getattr(aten, f"{op.__name__}_backward"): form for op, form in _BACKWARDS.items()}
+DROPOUT.add(list(_FORMS), lambda call: call.dropout_p)
 
 
 def _spelled(call: Call, **terms: str) -> Axes:
@@ -37,8 +37,11 @@ def by_examples_or_heads(call: Call) -> Axes:
 
 
 def _by_queries(call: Call) -> Axes | None:
-    """A kernel may pad its log-sum-exp, which therefore has no rows. So this is no rule for a chunk."""
-    return None if call.is_causal else _spelled(call, Q="_ _ q", K="_", L="own", M="* _ _ q _")
+    """A kernel may pad its log-sum-exp, which therefore has no rows. So this is no rule for a chunk.
+
+    A causal kernel takes its first query for the first of all, as it is only where dropout has it run on all rows.
+    """
+    return None if call.is_causal and not call.dropout_p else _spelled(call, Q="_ _ q", K="_", L="own", M="* _ _ q _")
 
 
 BY_QUERIES: Table[Rule] = Table(dict.fromkeys(_FORMS, _by_queries))

@@ -26,7 +26,6 @@ class Entry(NamedTuple):
 
     weight_use: Callable[..., WeightUse | None]
     work: Callable[..., int]
-    has_dropout: bool = False
     is_recurrent: bool = False
 
 
@@ -167,7 +166,7 @@ ENTRIES: dict[Any, Entry] = {
     aten.embedding_bag.default: Entry(_bags, _no_work),
     aten.embedding_bag.padding_idx: Entry(_bags, _no_work),
     aten.einsum.default: Entry(_einsum, _einsum_work),
-    aten.scaled_dot_product_attention.default: Entry(_nothing, _attention_work, has_dropout=True),
+    aten.scaled_dot_product_attention.default: Entry(_nothing, _attention_work),
     aten._native_multi_head_attention.default: Entry(lambda *args: WeightUse(args[5], 0, (0,)), _token_work),
     aten._transformer_encoder_layer_fwd.default: Entry(
         lambda *args: WeightUse(args[3], 0, (0,), sample_axes=(1,)), _token_work
@@ -178,13 +177,10 @@ for _op in (aten.conv1d, aten.conv2d, aten.conv3d):
 for _op in (aten.conv_transpose1d.default, aten.conv_transpose2d.input, aten.conv_transpose3d.input):
     ENTRIES[_op] = Entry(_convolution, lambda y, x, weight, *_: _convolution_work(x, y, weight))
 for _op in (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu):
-    ENTRIES[_op.input] = Entry(_recurrent, _recurrent_work, has_dropout=True, is_recurrent=True)
-    ENTRIES[_op.data] = Entry(_packed, _packed_work, has_dropout=True, is_recurrent=True)
+    ENTRIES[_op.input] = Entry(_recurrent, _recurrent_work, is_recurrent=True)
+    ENTRIES[_op.data] = Entry(_packed, _packed_work, is_recurrent=True)
 for _op in (aten.lstm_cell, aten.gru_cell, aten.rnn_tanh_cell, aten.rnn_relu_cell):
     ENTRIES[_op.default] = Entry(lambda x, state, weight, *_: WeightUse(weight, 0, (0,), along=[(1, 0)]), _token_work)
-for _name in ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"):
-    for _op in (getattr(aten, _name), getattr(aten, f"{_name}_")):
-        ENTRIES[_op.default] = Entry(_nothing, _no_work, has_dropout=True)
 WRITING_PRODUCTS = {each.default: each.out for each in (*PRODUCTS, aten.matmul)}
 for _op in PRODUCTS:
     ENTRIES[_op.dtype] = Entry(_nothing, ENTRIES[_op.default].work)
@@ -219,7 +215,6 @@ class GraphEntry(NamedTuple):
     weight: int | None = None  # its position, and the input's
     input: int = 0
     axes: Callable[[Tensor], tuple[int, ...]] = _leading
-    has_dropout: bool = False
 
 
 GRAPH_ENTRIES: dict[Any, GraphEntry] = {
@@ -229,8 +224,7 @@ GRAPH_ENTRIES: dict[Any, GraphEntry] = {
     aten.addmm.default: GraphEntry(ENTRIES[aten.addmm.default].work, 2, 1),
     aten.bmm.default: GraphEntry(_product_work, 1, 0),
     aten.baddbmm.default: GraphEntry(ENTRIES[aten.baddbmm.default].work),
-    aten.native_dropout.default: GraphEntry(has_dropout=True),
 }
 for _name in _ATTENTIONS:
-    GRAPH_ENTRIES[getattr(aten, f"_scaled_dot_product_{_name}").default] = GraphEntry(_attention_work, has_dropout=True)
+    GRAPH_ENTRIES[getattr(aten, f"_scaled_dot_product_{_name}").default] = GraphEntry(_attention_work)
 GRAPH_ENTRIES |= {op: GraphEntry(work) for op, work in _BACKWARD_WORK.items()}

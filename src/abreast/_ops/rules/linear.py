@@ -59,13 +59,9 @@ def _add(call: Call, is_pending: Callable[[object], bool]) -> Linear | None:
 
 
 def _scale(call: Call, is_pending: Callable[[object], bool]) -> Linear | None:
-    name, factor = ("self", call.other) if is_pending(call.self) else ("other", call.self)
-    if isinstance(factor, Tensor):
-        # A divisor might be zero, and terms of both signs would then add up to nan in place of inf.
-        fits = factor.dim() == 0 and call.operator.packet in (aten.mul, aten.mul_) and _alike([call.self, call.other])
-    else:
-        fits = name == "self" and not isinstance(factor, complex)
-    return Linear((name,)) if fits and call.get("rounding_mode") is None else None
+    """A tensor might be infinite, or a divisor zero. Terms of both signs would then add up to nan in place of inf."""
+    fits = is_pending(call.self) and isinstance(call.other, int | float) and call.get("rounding_mode") is None
+    return Linear(("self",)) if fits else None
 
 
 LINEAR.add(aten._to_copy, _cast)

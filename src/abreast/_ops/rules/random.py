@@ -1,4 +1,7 @@
-"""Random draws. Every device draws what one device would, and keeps its rows. Only dropout may draw less."""
+"""Random draws. They are one device's: the lead draws for the whole tensor, and deals out the rows.
+
+Dropout is too common for that, and has a plan of its own.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,10 +12,8 @@ from abreast._base.geometry import blank_like
 from abreast._ops.operators import Call, aten
 from abreast._ops.rules.notation import Table, composition_for, rule
 
-# Operators whose rule holds only if each device may draw masks of its own, with how to tell whether they draw any.
+# Operators whose rule holds only with one device's masks, with how to tell whether a call has any.
 DROPOUT: Table[Callable[[Call], Any]] = Table()
-# And those that must run whole if they do.
-WHOLE_DROPOUT: Table[Callable[[Call], Any]] = Table()
 
 _FILLS = [aten.bernoulli_.float, aten.normal_, aten.uniform_, aten.random_, aten.exponential_, aten.log_normal_]
 _FILLS += [aten.cauchy_, aten.geometric_]
@@ -39,6 +40,6 @@ DROPOUT.add(aten.native_dropout, lambda call: call.train is not False)
 
 
 @composition_for(aten.native_dropout)
-def same_dropout(call: Call) -> Any:
+def dropout_on_lead(call: Call) -> Any:
     mask = _rows_of(call.again(input=blank_like(call.input))[1], call.input)
     return aten.native_dropout_backward(call.input, mask, 0.0 if call.p == 1 else 1 / (1 - call.p)), mask

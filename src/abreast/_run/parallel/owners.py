@@ -1,7 +1,7 @@
 """Which session splits each model's work. The record is kept beside the models, which stay as they are."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import takewhile
 from typing import Any
 
@@ -32,6 +32,15 @@ class Owners:
     def add_copy(self, original: nn.Parameter, copy: nn.Parameter) -> None:
         if (session := self._members.get(original)) is not None:
             self._members[copy] = session
+
+    def swap_tensors(self, stock: Callable[[Tensor, Tensor], None], t1: Tensor, t2: Tensor) -> None:
+        """Stands in for torch's, which refuses a tensor that has a weak reference."""
+        known = [(each, self._members.pop(each)) for each in (t1, t2) if each in self._members]
+        try:
+            stock(t1, t2)
+        finally:
+            for member, session in known:
+                self._members[member] = session
 
     def expire(self, *_: object) -> None:
         """A model may have gained a layer. It is looked through again once an unknown weight is used."""

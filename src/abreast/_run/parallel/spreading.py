@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from abreast import _torch
 from abreast._base.import_hooks import patching_imports
-from abreast._base.patching import patched
+from abreast._base.patching import around, patched, wrapped
 from abreast._base.simulated import Simulated
 from abreast._comm.cards import Cards
 from abreast._ops.rules.entries import ENTRIES
@@ -119,6 +119,7 @@ class Spreading:
             patched(Spreading, current=self),
             patched(Session, current=Session.current),
             patched(nn.Parameter, __deepcopy__=deepcopy),
+            wrapped(torch.utils, swap_tensors=around(self._owners.swap_tensors)),
             register_optimizer_step_post_hook(self._after_step),
             modules.register_module_module_registration_hook(self._owners.expire),
             modules.register_module_parameter_registration_hook(self._owners.expire),

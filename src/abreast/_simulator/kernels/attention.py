@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast._ops.dropout_kernels import offsets_per_head
 from abreast._ops.operators import Call, aten
-from abreast._simulator.kernels.stand_ins import require, stand_in_for, wide
+from abreast._simulator.kernels.stand_ins import drawing, require, stand_in_for, uniform, wide
 
 _FLASH = aten._scaled_dot_product_flash_attention
 _EFFICIENT = aten._scaled_dot_product_efficient_attention
@@ -41,12 +42,21 @@ def _scores(call: Call, query: Tensor, key: Tensor, scale: float) -> Tensor:
     return scores
 
 
-def _kept(scores: Tensor, p: float, seed: Tensor) -> Any:
-    """Dropout's factor for each score."""
-    if not p:
+def _offsets_per_head(call: Call) -> int:
+    forward = getattr(aten, call.operator.packet.__name__.removesuffix("_backward")).default
+    return offsets_per_head(forward, call.query.shape[2], call.key.shape[2])
+
+
+def _kept(call: Call, scores: Tensor, seed: Tensor) -> Any:
+    """Dropout's factor for each score. cuDNN's numbering is not published, so here no offset leads to a later head."""
+    if not (p := call.dropout_p):
         return 1
-    generator = torch.Generator().manual_seed(int(seed.view(-1)[0].item()))
-    return (torch.rand(scores.shape, generator=generator) >= p) / (1 - p if p < 1 else 1)
+    first, step = int(seed.view(-1).view(torch.int64)[0].item()), _offsets_per_head(call)
+    if "cudnn" in call.operator.name:
+        draws = uniform(first, scores.shape)
+    else:
+        draws = torch.stack([uniform(first + at * step, scores.shape[2:]) for at in range(scores.shape[:2].numel())])
+    return (draws.view(scores.shape) >= p) / (1 - p if p < 1 else 1)
 
 
 @stand_in_for(_FLASH, _EFFICIENT, _CUDNN)
@@ -54,8 +64,10 @@ def _forward(call: Call) -> Any:
     query, key, value, scale = _inputs(call)
     scores = _scores(call, query, key, scale)
     total = scores.logsumexp(-1).nan_to_num(math.nan, math.inf, 0)  # a row that is all masked gives zeros
-    seed = torch.randint(2**62, ()) if call.dropout_p else torch.tensor(0)
-    output = ((scores - total[..., None]).exp() * _kept(scores, call.dropout_p, seed)) @ value
+    seed = torch.tensor(
+        drawing.take_offsets(query.shape[:2].numel() * _offsets_per_head(call)) if call.dropout_p else 0
+    )
+    output = ((scores - total[..., None]).exp() * _kept(call, scores, seed)) @ value
 
     def keep_total(result: Tensor) -> None:
         if result.numel():  # it may be padded, or not wanted
@@ -72,7 +84,7 @@ def _backward(call: Call) -> Any:
     (query, key, value, scale), gradient = _inputs(call), wide(call.first)
     scores = _scores(call, query, key, scale)
     weights = (scores - call.logsumexp.flatten(2)[..., : scores.shape[2], None]).exp()
-    kept = _kept(scores, call.dropout_p, call.philox_seed)
+    kept = _kept(call, scores, call.philox_seed)
     of_scores = weights * (gradient @ value.mT * kept - (gradient * call.out).sum(-1, keepdim=True))
     of_key, of_value = of_scores.mT @ query * scale, (weights * kept).mT @ gradient
     grouped = (each.unflatten(1, (call.key.shape[1], -1)).sum(2) for each in (of_key, of_value))

@@ -1,6 +1,6 @@
 """Stand-ins for cuDNN's recurrent layers, and for the fused cells."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -8,10 +8,23 @@ import torch
 from torch import Tensor
 
 from abreast._ops.operators import RECURRENT_MODES, Call, aten
-from abreast._ops.rules.recurrent import layer_by_layer
 from abreast._simulator.kernels.stand_ins import require, stand_in_for, wide
 from abreast._torch.modes import storage_of
 from abreast._torch.respelling import autograd_within_kernel, gradients_within_kernel
+
+
+def _layer_by_layer(
+    layer: Callable[..., Any], between: Callable[[Tensor], Tensor], x: Tensor, state: Any, weights: Any, count: int
+) -> list[Tensor]:
+    """A stack of recurrent layers, from `layer(x, state, weights)`. An LSTM's state is a pair."""
+    states: Sequence[Tensor] = [state] if isinstance(state, Tensor) else state
+    directions, per_layer, finals = len(states[0]) // count, len(weights) // count, []
+    for at in range(count):
+        own = [each[at * directions : (at + 1) * directions] for each in states]
+        own_weights = weights[at * per_layer : (at + 1) * per_layer]
+        x, *final = layer(between(x) if at else x, own[0] if isinstance(state, Tensor) else own, own_weights)
+        finals.append(final)
+    return [x, *(torch.cat(each) for each in zip(*finals, strict=True))]
 
 
 def _layers(call: Call, seed: int, x: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
@@ -27,7 +40,7 @@ def _layers(call: Call, seed: int, x: Tensor, states: Sequence[Tensor], weights:
     def dropout(x: Tensor) -> Tensor:
         return x * (torch.rand(x.shape, generator=generator) >= p) / (1 - p if p < 1 else 1) if p else x
 
-    return layer_by_layer(layer, dropout, x, states if len(states) > 1 else states[0], weights, call.num_layers)
+    return _layer_by_layer(layer, dropout, x, states if len(states) > 1 else states[0], weights, call.num_layers)
 
 
 class _Pass(NamedTuple):

@@ -5,6 +5,8 @@ the real kernel's, so that a rule meets what it would on a card.
 """
 
 import functools
+import threading
+import zlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -24,6 +26,22 @@ STAND_INS: Table[StandIn] = Table()
 
 _MOST_FORMS = 4096
 _forms: dict[Hashable, Any] = {}
+
+
+class _Drawing(threading.local):
+    """The card on which the running operator draws."""
+
+    threads: int
+    take_offsets: Callable[[int], int]  # moves its generator, and returns a number for the seed and the first offset
+
+
+drawing = _Drawing()
+
+
+def uniform(place: int, shape: Sequence[int]) -> Tensor:
+    """The numbers at a place that `take_offsets` has given, or at a later one."""
+    generator = torch.Generator().manual_seed(zlib.crc32(place.to_bytes(8)))
+    return torch.rand(shape, generator=generator, dtype=torch.float32)
 
 
 def stand_in_for(*ops: Any) -> Callable[[StandIn], StandIn]:

@@ -11,7 +11,6 @@ from torch import SymInt, fx, nn
 
 from abreast import _torch
 from abreast._comm.capture import Capture
-from abreast._ops.operators import aten
 from abreast._split.compile.rehearsal import Rehearsal
 from abreast._split.compile.staged_graph import StagedGraph
 from abreast._split.session import Session
@@ -61,8 +60,7 @@ def traced_as_plain() -> AbstractContextManager[None]:
 def _backend(session: Session, options: compiling.Options, graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
     if any(isinstance(each, SymInt) for each in inputs):  # the script has marked an axis as dynamic
         return graph.forward
-    own_masks = [] if session.same_dropout else [aten.native_dropout.default]
-    return compiling.differentiate(graph, inputs, options, functools.partial(_SplitGraph, session), own_masks)
+    return compiling.differentiate(graph, inputs, options, functools.partial(_SplitGraph, session))
 
 
 class _SplitGraph:

@@ -1,7 +1,5 @@
 """The steps of a compiled program that need a collective or a decision, and so stay outside the kernels."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -35,17 +33,6 @@ def added_up(pending: Tensor) -> Tensor:
 
 def gathered(weight: Tensor) -> Tensor:
     return values(weight, Why("torch.compile", Reason.MIXES_ROWS))
-
-
-@contextmanager
-def drawing(session: Session, op: Any) -> Iterator[None]:
-    """A graph no longer shows which draws are dropout's, but by their operator."""
-    entry = GRAPH_ENTRIES.get(op)
-    session.thread.in_dropout = entry is not None and entry.has_dropout
-    try:
-        yield
-    finally:
-        session.thread.in_dropout = False
 
 
 def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, *options: Any) -> tuple[Any, ...]:

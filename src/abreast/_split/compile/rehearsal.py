@@ -19,7 +19,6 @@ from abreast._split.axis_choice import Site
 from abreast._split.compile import eager
 from abreast._split.compile.forms import Form, form_of, is_local_view
 from abreast._split.dispatch import plan_for
-from abreast._split.plans.dropout import DropoutPlan
 from abreast._split.plans.recipes import RowRecipe
 from abreast._split.session import Session
 from abreast._split.shard.sharded_tensor import ShardedTensor
@@ -172,11 +171,9 @@ class Rehearsal:
             return result, Way.VIEW if is_local_view(target, args, kwargs, result) else Way.EAGER, None
         args, kwargs = _as_dispatched(args), {name: _as_dispatched(value) for name, value in kwargs.items()}
         plan = plan_for(target, args, kwargs)
-        with ORDER, _torch.beneath_autograd(), eager.drawing(self._session, target):
+        with ORDER, _torch.beneath_autograd():
             result = plan.run(args, kwargs)
         recipe = plan.recipe
-        if target is aten.native_dropout.default and isinstance(plan.core, DropoutPlan):
-            recipe = plan.core.split.recipe  # its segment draws from the device's own stream
         if not isinstance(recipe, RowRecipe) or not recipe.is_pure or self._is_leads_own(target):
             return result, Way.EAGER, None
         return result, Way.COMPILED, recipe

@@ -14,7 +14,6 @@ from abreast._ops.operators import aten, operator_of
 from abreast._split.compile.forms import Form, local_arguments
 from abreast._split.compile.rehearsal import Fact, Way
 from abreast._split.compile.segment_routine import SegmentRoutine, listed
-from abreast._split.plans.draws import OwnStreams
 from abreast._split.plans.recipes import RowRecipe
 from abreast._split.session import Session
 from abreast._split.tensor import SplitTensor
@@ -33,7 +32,6 @@ class Segment:
         options: Options,
     ) -> None:
         self.outputs = outputs
-        self._devices = session.devices
         self._options = options
         recipes = {node: recipe for node in nodes if (recipe := facts[node].recipe) is not None}
         # What is all whole runs once, also where a process holds several parts: it may draw.
@@ -43,8 +41,6 @@ class Segment:
         self._kernels: list[Callable[[list[Tensor]], Any]] = []
         self._takes: list[Form] = [facts[node].form for node in self.inputs]  # type: ignore[misc]
         self._joins = [facts[node].form for node in outputs]
-        dropped = [each.parts[0].layout for node, each in recipes.items() if node.target is aten.native_dropout.default]
-        self._draws_on = dropped[0].element.device if dropped else None
         self._keeps = [form and form.followers_keep() for form in self._joins]
         self._followers = session.devices.followers if any(self._keeps) else None
         others = range(1, session.devices.count) if self._followers else ()
@@ -57,8 +53,7 @@ class Segment:
             held = [form.held_so(value) for form, value in zip(self._takes, inputs, strict=True)]
             inputs.clear()
             rows = [list(map(Form.take, self._takes, held, repeat(slot))) for slot in range(len(self._graphs))]
-            streams = None if self._draws_on is None else OwnStreams(self._draws_on, self._devices)
-            remotes = iter(self._instruct(held, streams))
+            remotes = iter(self._instruct(held))
             # A segment writes to none of its inputs. Those that have no copy must be free to go early.
             wholes = [each for each in held if _torch.plain_storage(each) is not None and copies.record_of(each)]
             del held
@@ -66,7 +61,7 @@ class Segment:
             if not self._kernels:
                 self._kernels = [kernels_for(*each, self._options) for each in zip(self._graphs, rows, strict=True)]
             try:
-                results = copies.only_reading(wholes, self._run_kernels, rows, streams)
+                results = copies.only_reading(wholes, self._run_kernels, rows)
             except Exception:
                 if self._followers is not None:
                     with ORDER:
@@ -77,23 +72,19 @@ class Segment:
             for form, keep, each in zip(self._joins, self._keeps, zip(*results, strict=True), strict=True)
         ]
 
-    def _run_kernels(self, rows: list[list[Tensor]], streams: OwnStreams | None) -> list[Any]:
-        return [
-            streams.run(device, kernels, row) if streams else kernels(row)
-            for device, kernels, row in zip(self._devices.held, self._kernels, rows, strict=False)
-        ]
+    def _run_kernels(self, rows: list[list[Tensor]]) -> list[Any]:
+        return [kernels(row) for kernels, row in zip(self._kernels, rows, strict=True)]
 
-    def _instruct(self, held: list[Any], streams: OwnStreams | None) -> list[Any]:
+    def _instruct(self, held: list[Any]) -> list[Any]:
         if self._followers is None:
             return []
         key = tuple(getattr(each, "split_layout", None) for each in held)
         if (routine := self._routines.get(key)) is None:
             takes = list(map(Form.followers_take, self._takes, held))
-            draws_on = "cpu" if self._draws_on is None else self._draws_on.type
-            routine = SegmentRoutine(self._followers_graphs, dict(self._options), takes, self._keeps, draws_on)
+            routine = SegmentRoutine(self._followers_graphs, dict(self._options), takes, self._keeps)
             self._routines[key] = routine
         row = [each.split_storage.remote if isinstance(each, SplitTensor) else each for each in held]
-        return self._followers.run(routine, [row, streams and streams.seed], sum(map(bool, self._keeps)))[0]
+        return self._followers.run(routine, [row], sum(map(bool, self._keeps)))[0]
 
 
 class _Share:

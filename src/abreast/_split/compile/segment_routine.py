@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from abreast._split.plans.routines import Step, default_generator, seed_own_stream
+from abreast._split.plans.routines import Step
 from abreast._torch.compiling import Options, kernels_for, load_own_operators
 
 load_own_operators()
@@ -49,15 +49,12 @@ class SegmentRoutine:
     options: Options
     takes: Sequence[Step]
     keeps: Sequence[Step | None]
-    draws_on: str
     name: str = "a compiled kernel"
     kernels: Callable[[list[Tensor]], Any] | None = None
 
-    def __call__(self, device: int, given: list[Tensor], seed: int | None) -> list[Tensor]:
+    def __call__(self, device: int, given: list[Tensor]) -> list[Tensor]:
         with torch.no_grad():
             row = [take(each, device) for take, each in zip(self.takes, given, strict=True)]
             if self.kernels is None:
                 self.kernels = kernels_for(_graph_of(self.graphs[device]), row, self.options)
-            if seed is not None:
-                seed_own_stream(seed, device, default_generator(self.draws_on))
             return [keep(each, device) for keep, each in zip(self.keeps, self.kernels(row), strict=True) if keep]

@@ -90,14 +90,13 @@ class StagedGraph:
                     del values[node]
             for node in gradients:
                 if len(node.users) == 1:
-                    values[node] = self._session.gradients.early(values[node])
+                    values[node] = self._session.gradients.passes.early(values[node])
         self._count()
         return list(fx.map_arg(self._output.args[0], values.__getitem__))  # type: ignore[arg-type]
 
     def _run_eagerly(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)  # type: ignore[misc]
-        with eager.drawing(self._session, node.target):
-            return node.target(*args, **kwargs)  # type: ignore[operator]
+        return node.target(*args, **kwargs)  # type: ignore[operator]
 
     def _count(self) -> None:
         tally = self._session.tally
@@ -184,7 +183,7 @@ def _stages(nodes: list[fx.Node], facts: Mapping[fx.Node, Fact]) -> dict[int, li
             # What is done to a finished sum belongs right after its segment, so that it can set out.
             earliest = 0 if not is_compiled and _is_on_sums(node, facts) else opened - 1
             stage = max(stage, earliest, turn * keeps_turn, max(stages, default=0) if writes else 0)
-            if _takes_seeds(node):  # alone, since a segment with dropout in it draws from a stream of its own
+            if _takes_seeds(node):  # alone, since only the lead may take them from the generator
                 stage = max(stage, *stages, 0) + 1
             stage += stage % 2 != is_compiled
             if is_compiled or writes:

@@ -50,16 +50,16 @@ class Extension(Protocol):
         Where autograd stores a gradient, `stored` gets the leaf with None before a kernel, and with the result after.
         """
 
-    def follower(self, interpreter: Any, reader: Any, device: int, seed: Callable[..., None], /) -> Callable[[], None]:
+    def follower(self, interpreter: Any, reader: Any, device: int, /) -> Callable[[], None]:
         """Returns what carries out an outlet's instructions, until it finds another kind or none."""
 
-    def ask_before_writing(self, ops: Sequence[Any], /) -> object:
+    def ask_before_writing(self, key: str, ops: Sequence[Any], /) -> object:
         """Do what `copies.asking_before_writing` does, for as long as the result lives."""
 
     def front_entry(self, op: Any, /) -> object:
         """Stand in front of the operator's entry handler, for as long as the result lives."""
 
-    def learn_entry(self, op: Any, session: Any, work: int, has_dropout: bool, /) -> None:
+    def learn_entry(self, op: Any, session: Any, work: int, /) -> None:
         """Calls like the one that is being handled need no cut, and do this much work."""
 
     def known(self) -> int:

@@ -9,10 +9,8 @@ namespace abreast {
 
 struct EntryRecipe {
   py::object session, work;
-  bool has_dropout;
 
-  EntryRecipe(py::object session, py::object work, bool has_dropout)
-      : session(session), work(work), has_dropout(has_dropout) {}
+  EntryRecipe(py::object session, py::object work) : session(session), work(work) {}
 };
 
 inline Cache<EntryRecipe>& entry_recipes = *new Cache<EntryRecipe>;
@@ -33,17 +31,11 @@ struct EntryKernel final : c10::OperatorKernel {
       Cache<EntryRecipe>::Asking asking(op, &call);
       return handler.callBoxed(op, keys, stack);
     }
-    if (recipe->has_dropout) classes->in_dropout.set(classes->thread.get(recipe->session), Py_True);
-    try {
+    {
       py::gil_scoped_release others_may_run;
       c10::impl::ExcludeDispatchKeyGuard not_intercepting(kEntryKey);
       op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kEntryKey), stack);
-    } catch (...) {
-      py::error_scope keep_any_error;
-      if (recipe->has_dropout) classes->in_dropout.set(classes->thread.get(recipe->session), Py_False);
-      throw;
     }
-    if (recipe->has_dropout) classes->in_dropout.set(classes->thread.get(recipe->session), Py_False);
     for (const auto& result : torch::jit::last(*stack, op.schema().returns().size())) {
       if (result.isTensor() && result.toTensor().defined()) return count(*recipe, result);
     }

@@ -13,9 +13,9 @@ namespace abreast {
 
 class Follower {
  public:
-  Follower(py::object interpreter, py::object reader, int64_t device, py::object seed)
+  Follower(py::object interpreter, py::object reader, int64_t device)
       : interpreter_(interpreter), table_(interpreter.attr("table")), unwritten_(interpreter.attr("unwritten")),
-        seed_(seed), ring_(reader), reader_(reader.attr("index").cast<size_t>()), device_(device) {}
+        ring_(reader), reader_(reader.attr("index").cast<size_t>()), device_(device) {}
 
   void operator()() {
     std::atomic<int64_t>& own = ring_.place_of(reader_);
@@ -43,7 +43,7 @@ class Follower {
     for (int64_t number : in.numbers()) {
       if (PyDict_DelItem(table_.ptr(), py::int_(number).ptr()) < 0) PyErr_Clear();
     }
-    int64_t op = in.number(), line = in.number(), grad = in.number(), seed_kind = in.number(), seed = in.number();
+    int64_t op = in.number(), line = in.number(), grad = in.number();
     repeats_ = in.number(), bounds_ = in.numbers();
     at::DimVector changed = in.numbers();
     Results results(in.number());
@@ -56,7 +56,6 @@ class Follower {
       Stack stack;
       stack.reserve(handle.schema().arguments().size());
       for (const auto& argument : handle.schema().arguments()) stack.push_back(read(in, argument.type()));
-      if (seed_kind != kNoSeed) call(seed_, py::int_(seed), py::int_(device_), py::bool_(seed_kind == kOnCard));
       {
         py::gil_scoped_release others_may_run;
         handle.callBoxed(stack);
@@ -170,7 +169,6 @@ class Follower {
 
   py::object interpreter_;
   py::dict table_, unwritten_;
-  py::object seed_;
   Ring ring_;
   size_t reader_;
   int64_t device_, repeats_ = 1;

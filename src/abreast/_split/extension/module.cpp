@@ -41,18 +41,19 @@ static py::capsule repeat(std::shared_ptr<Outlet> outlet, py::dict ops) {
 PYBIND11_MODULE(abreast_extension, module) {
   py::class_<Outlet, std::shared_ptr<Outlet>>(module, "outlet").def(py::init<py::object>()).def("repeat", repeat);
   py::class_<Follower>(module, "follower")
-      .def(py::init<py::object, py::object, int64_t, py::object>())
+      .def(py::init<py::object, py::object, int64_t>())
       .def("__call__", &Follower::operator());
   module.def("connect", [](py::handle tensor, py::handle rows, py::handle sum, py::handle remote) {
     classes = new Classes(tensor, rows, sum, remote);
   });
-  module.def("ask_before_writing", [](py::iterable ops) {
-    return installed(ops, c10::DispatchKey::BackendSelect, [](py::handle) { return std::make_unique<AskingKernel>(); });
+  module.def("ask_before_writing", [](const std::string& name, py::iterable ops) {
+    c10::DispatchKey key = c10::parseDispatchKey(name);
+    return installed(ops, key, [&](py::handle) { return std::make_unique<AskingKernel>(key); });
   });
   module.def("learn", learn);
   module.def("front_entry", front_entry);
-  module.def("learn_entry", [](py::handle op, py::object session, py::object work, bool has_dropout) {
-    entry_recipes.learn(operator_of(op).handle, session, work, has_dropout);
+  module.def("learn_entry", [](py::handle op, py::object session, py::object work) {
+    entry_recipes.learn(operator_of(op).handle, session, work);
   });
   module.def("known", [] { return std::max(recipes.size(), entry_recipes.size()); });
   module.def("forget", [](size_t kept) { recipes.forget(kept), entry_recipes.forget(kept); });

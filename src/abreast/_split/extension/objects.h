@@ -64,7 +64,6 @@ struct Classes {
   Slot session, parts, remote, stream;  // of any storage
   Slot bands, origin, copy, exposed, dtype, reduction, total, number;
   Attribute tally{"tally"}, split_work{"split_work"}, split_training{"split_training"}, feeds_work{"feeds_work"};
-  Attribute thread{"thread"}, in_dropout{"in_dropout"};
 
   Classes(py::handle tensor_class, py::handle rows_class, py::handle sum_class, py::handle remote_class)
       : tensor(type(tensor_class)), rows(type(rows_class)), sum(type(sum_class)), remote_class(type(remote_class)),

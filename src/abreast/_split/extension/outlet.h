@@ -53,17 +53,19 @@ class Outlet {
     static int registered = pthread_atfork(nullptr, nullptr, [] { ++forks_; });
   }
 
-  // Holds `ORDER`.
+  // Holds `ORDER`, and pauses the collector as that does.
   class Turn {
    public:
-    explicit Turn(const Outlet& outlet) : outlet_(outlet) { call(outlet.acquire_); }
+    explicit Turn(const Outlet& outlet) : outlet_(outlet) { call(outlet.acquire_), collects_ = PyGC_Disable(); }
     ~Turn() {
       py::error_scope keep_any_error;
+      if (collects_) PyGC_Enable();
       Py_XDECREF(PyObject_CallNoArgs(outlet_.release_.ptr()));
     }
 
    private:
     const Outlet& outlet_;
+    bool collects_;
   };
 
   bool is_forked() const { return forks_ != own_forks_; }
@@ -163,10 +165,10 @@ class Outlet {
   }
 
   // `cut` is encoded already.
-  void send(const Message& message, int64_t op, const Encoder& cut, bool names_line = false, Seed kind = kNoSeed, int64_t seed = 0) {
+  void send(const Message& message, int64_t op, const Encoder& cut, bool names_line = false) {
     if (doubts_settings_.get(followers_).ptr() == Py_True) call(followers_.attr("send_settings"));
     Encoder body;
-    body.put(op, names_line ? line() : 0, c10::GradMode::is_enabled(), kind, seed);
+    body.put(op, names_line ? line() : 0, c10::GradMode::is_enabled());
     body.append(cut), body.put_all(message.changed);
     body.put(message.result_count), body.append(message.results), body.append(message.arguments);
     write(body);

@@ -122,7 +122,7 @@ class Recipe {
     if (py::object cut = recipe.attr("cut"); !cut.is_none()) {
       bounds_ = cut.attr("bounds").cast<std::vector<int64_t>>(), repeats_ = cut.attr("repeats").cast<int64_t>();
     }
-    session_ = parts_[0].layout.session, seed_ = recipe.attr("seed"), names_line_ = recipe.attr("names_line").cast<bool>();
+    session_ = parts_[0].layout.session, names_line_ = recipe.attr("names_line").cast<bool>();
     slots_ = py::len(session_.attr("devices").attr("held"));
   }
 
@@ -185,7 +185,7 @@ class Recipe {
          c10::DispatchKeySet(c10::DispatchKey::Python)));
     Remotes remotes(results_.size(), py::none());
     Message message;
-    if (outlet_ ? !instruct(message, given, count, remotes) : !seed_.is_none()) return false;
+    if (outlet_ && !instruct(message, given, count, remotes)) return false;
     for (const Place& place : written_) {
       if (!parts_[0].layout.is_sum()) classes->copy.set(place.storage(given), Py_None);
     }
@@ -261,14 +261,12 @@ class Recipe {
       }
     }
     if (!Outlet::fits(message)) return false;
-    py::object seed = seed_.is_none() ? py::object() : call(seed_);
-    if (seed.is_none()) return false;
     for (const Place& place : written_) message.changed.push_back(number_of(classes->remote.of(place.storage(given))));
     for (size_t at = 0; written_.empty() && at < results_.size(); ++at, ++message.result_count) {
       if (results_[at].layout || results_[at].joiner) remotes[at] = outlet_->new_remote();
       message.results.put(remotes[at].is_none() ? 0 : number_of(remotes[at])), message.results.append(results_[at].form);
     }
-    outlet_->send(message, op_number_, cut_, names_line_, !seed ? kNoSeed : home().is_cuda() ? kOnCard : kOnCpu, seed ? seed.cast<int64_t>() : 0);
+    outlet_->send(message, op_number_, cut_, names_line_);
     return true;
   }
 
@@ -314,6 +312,7 @@ class Recipe {
     if (joiner) return THPVariable_Unpack(call(joiner, parts, remote).ptr());
     PyTypeObject* kind = layout->is_sum() ? classes->sum : classes->rows;
     py::object storage = owned(kind->tp_alloc(kind, 0));
+    PyObject_GC_UnTrack(storage.ptr());  // as `outlive_finalizers` in `_base/finalizers.py`
     classes->session.set(storage, session_);
     classes->parts.set(storage, parts);
     classes->remote.set(storage, remote);
@@ -343,7 +342,7 @@ class Recipe {
   std::vector<int64_t> bounds_;  // of the cut, if the parts are rows
   int64_t repeats_ = 1;
   size_t slots_ = 1;
-  py::object session_, seed_, stored_, stream_;
+  py::object session_, stored_, stream_;
   std::shared_ptr<Outlet> outlet_;
   int64_t op_number_ = 0;
   Encoder cut_;

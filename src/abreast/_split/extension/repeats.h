@@ -18,8 +18,12 @@ void for_tensors(const c10::IValue& value, const Visit& visit) {
 
 inline bool is_written(const c10::Argument& argument) { return argument.alias_info() && argument.alias_info()->isWrite(); }
 
-// As `_asking_first` in `_comm/copies.py`.
+// As `_ask_first` in `_comm/copies.py`.
 struct AskingKernel final : c10::OperatorKernel {
+  c10::DispatchKey key;
+
+  explicit AskingKernel(c10::DispatchKey key) : key(key) {}
+
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
     const auto& arguments = op.schema().arguments();
     for (size_t at = 0; at < arguments.size(); ++at) {
@@ -28,7 +32,7 @@ struct AskingKernel final : c10::OperatorKernel {
         if (is_plain_memory(tensor) && is_watched(tensor)) tensor.storage().mutable_data();
       });
     }
-    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect), stack);
+    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, key), stack);
   }
 };
 

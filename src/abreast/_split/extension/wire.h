@@ -1,7 +1,7 @@
 // The instruction that the extension writes and reads: one call of an operator, described in full.
 //
 // It starts with a zero byte, which no marshalled instruction does. The rest is a series of variable-length integers:
-// the numbers to drop, the operator, the line or 0, whether gradients are on, a seed, the cut, the numbers that the call
+// the numbers to drop, the operator, the line or 0, whether gradients are on, the cut, the numbers that the call
 // writes to, its results, and its arguments. Windows are the whole tensor's, so no part grows with the devices but the cut.
 #pragma once
 
@@ -24,7 +24,6 @@ enum Tag {
   kRows,       // of a split tensor, in a part
   kNarrowed,   // the device's rows of the whole tensor that follows
 };
-enum Seed { kNoSeed, kOnCpu, kOnCard };
 
 class Encoder {
  public:

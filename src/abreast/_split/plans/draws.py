@@ -1,42 +1,89 @@
-"""Dropout's masks must be independent across devices, and repeatable under the script's seed."""
+"""A kernel that draws masks must draw, for a device's rows, what it would for those rows of the whole.
 
-from collections.abc import Callable
-from typing import Any
+So every device starts from the state of the lead's generator. It then seeks to its own rows, or, where a kernel does
+not allow that, runs it on all rows, with zeros in place of the others'.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
-from abreast._comm.devices import Devices
-from abreast._split.plans.routines import seed_own_stream
+from abreast._base.geometry import Cut, own_rows, resized, without_repeats
+from abreast._comm.parcels import bytes_of
+from abreast._ops.dropout_kernels import drawing_ahead
+from abreast._ops.generators import default_generator, restoring, unnoticed
+from abreast._split.plans.operands import Operand
+from abreast._split.plans.stand_ins import STAND_IN_ROWS, stand_in
+
+T = TypeVar("T")
+Kernel = Callable[[list[Any]], Any]
 
 
-def next_seed(where: torch.device) -> int:
-    """From the script's generator."""
-    if where.type == "cuda":  # drawing a number there would make the host wait
-        generator = torch.cuda.default_generators[where.index]
-        return hash((generator.initial_seed(), generator.get_offset()))
-    return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+def generator_state(home: torch.device) -> bytes:
+    state = default_generator(home).get_state()
+    return bytes(bytes_of(state))
 
 
-class OwnStreams:
-    """Seeds each device but the first, which simply draws from the script's generator.
+def drawing_from(state: bytes, device: int, where: torch.device, draw: Callable[[], T]) -> T:
+    """Only the first device moves the script's generator. The others may share it, and so leave it as it was."""
+    generator = default_generator(where)
+    with restoring(generator) if device else nullcontext():
+        if device:
+            unnoticed(generator).set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        return draw()
 
-    On a card, any change to that generator would make cuDNN build its dropout state again, and the host wait.
-    """
 
-    def __init__(self, where: torch.device, devices: Devices) -> None:
-        self._where, self._devices, self.seed = where, devices, next_seed(where)
+class SeekToRows(NamedTuple):
+    """For a kernel that moves the generator by `offsets_per_row` for each row in turn."""
 
-    def run(self, device: int, kernel: Callable[[list[Any]], Any], row: list[Any]) -> Any:
-        return self.run_aside(device, kernel, row) if device else kernel(row)
+    cut: Cut
+    offsets_per_row: int
 
-    def run_aside(self, device: int, kernel: Callable[[list[Any]], Any], row: list[Any]) -> Any:
-        """It leaves no trace in any generator."""
-        own = torch.default_generator
-        if self._where.type == "cuda":
-            own = torch.cuda.default_generators[self._devices.place(self._where, device).index]
-        state = own.get_state()
-        try:
-            seed_own_stream(self.seed, device, own)
-            return kernel(row)
-        finally:
-            own.set_state(state)
+    def run(self, device: int, where: torch.device, kernel: Kernel, row: list[Any]) -> Any:
+        skipped, total = (rows * self.offsets_per_row for rows in (self.cut.bounds[device], self.cut.length))
+        return drawing_ahead(where, skipped, total, functools.partial(kernel, row))
+
+
+class AmongZeros(NamedTuple):
+    """For any kernel that keeps its rows apart. Rows of zeros add nothing to the sums of a backward."""
+
+    cut: Cut
+    operands: Mapping[Operand, int]  # those that have rows, and along which axis
+    results: Sequence[int | None]  # the axis of each result's rows. The last serves all further results.
+
+    def run(self, device: int, where: torch.device, kernel: Kernel, row: list[Any]) -> Any:
+        row = list(row)
+        for operand, axis in self.operands.items():
+            operand.place.put(row, self._among_zeros(operand.place.get(row), operand, axis, device))
+        axes = [*self.results, *[self.results[-1]] * len(results := kernel(row))]
+        return tuple(self._own_rows(result, axis, device) for result, axis in zip(results, axes, strict=False))
+
+    def _among_zeros(self, part: Tensor, operand: Operand, axis: int, device: int) -> Tensor:
+        if not operand.stride[axis]:
+            return part.narrow(axis, 0, 1).expand(operand.shape)
+        whole, (start, stop) = stand_in(part, operand, axis, self.cut.length, fill=0), self.cut.bounds[device:][:2]
+        if stop > start:
+            distinct = without_repeats(operand.shape, operand.stride)
+            stretches = whole.as_strided(distinct, whole.stride()).unflatten(axis, (self.cut.repeats, -1))
+            own = part.as_strided(resized(distinct, axis, part.shape[axis]), part.stride())
+            stretches.narrow(axis + 1, start, stop - start).copy_(own.unflatten(axis, (self.cut.repeats, -1)))
+        return whole
+
+    def _own_rows(self, result: Any, axis: int | None, device: int) -> Any:
+        if axis is None or not isinstance(result, Tensor) or result.shape[axis : axis + 1] != (self.cut.length,):
+            return result
+        if not self.cut.rows(device):
+            return result.new_zeros(resized(result.shape, axis, STAND_IN_ROWS))
+        return own_rows(result, axis, self.cut, device).clone()
+
+
+Masks = SeekToRows | AmongZeros
+
+
+def run_with_masks(masks: Masks, state: bytes, device: int, kernel: Kernel, row: list[Any]) -> Any:
+    where = row[0].device
+    return drawing_from(state, device, where, functools.partial(masks.run, device, where, kernel, row))

@@ -1,37 +1,179 @@
-"""Dropout on a split tensor: each device draws masks for its own rows, from a stream of its own."""
+"""Dropout on split tensors. Each device draws its own rows of the masks that one device would, so nothing travels."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from math import prod
+from typing import TYPE_CHECKING, Any
 
-from abreast._split.plans.draws import OwnStreams, next_seed
+import torch
+from torch import Tensor
+
+from abreast._base.geometry import Bands, Window, is_dense
+from abreast._base.simulated import Simulated
+from abreast._ops import dropout_kernels as kernels
+from abreast._ops.operators import Call, aten, kernel_for
+from abreast._ops.rules.notation import Axes
+from abreast._split.layout import Element, cut_layout
+from abreast._split.plans.choice import Choice, axis_of
+from abreast._split.plans.draws import AmongZeros, Masks, SeekToRows, drawing_from, generator_state
 from abreast._split.plans.operands import Plan, Signature
-from abreast._split.plans.recipes import RowRecipe
+from abreast._split.plans.recipes import LARGE_ELEMENTS
+from abreast._split.plans.routines import Rows
 from abreast._split.plans.rows import RowPlan
+from abreast._split.plans.whole import WholePlan
+from abreast._split.storage import RowStorage
+from abreast._split.tensor import parts_of, wrap
+
+if TYPE_CHECKING:
+    from abreast._split.session import Session
 
 
-@dataclass
-class DropoutPlan:
-    signature: Signature
-    split: RowPlan
-    exact: Plan
-    has_own_masks: bool = True
+def dropout_plan(signature: Signature, call: Call, axes: Axes, choice: Choice, otherwise: Plan) -> Plan:
+    """For a call that draws masks, or whose forward did. `otherwise` draws them on the lead alone."""
+    if signature.operator.packet in (aten.native_dropout, aten.bernoulli_):
+        is_in_place = bool(signature.operator.written)
+        fits = not is_in_place or (call.generator is None and is_dense(call.self.shape, call.self.stride()))
+        return _MaskPlan(signature, call.first, otherwise) if fits and call.first.numel() else otherwise
+    masks = _seeking(signature, call, choice) or AmongZeros(
+        choice.cut,
+        {operand._replace(layout=None): axis for operand, axis in choice.axes.items()},
+        [axis_of(term, choice.label) for term in axes.outputs],
+    )
+    # A backward finds its place in the masks by the offset that its forward has kept.
+    needs_none = isinstance(masks, SeekToRows) and signature.operator.name.endswith("_backward")
+    split = RowPlan(signature, axes, choice, functools.partial(WholePlan, signature), None if needs_none else masks)
+    return split if needs_none else _FusedPlan(signature, split, masks, otherwise)
 
-    @property
-    def recipe(self) -> RowRecipe | None:
-        recipe, holds_one_part = self.split.recipe, len(self.signature.session.devices.held) == 1
-        return recipe._replace(seed=self._seed) if recipe and holds_one_part else None
+
+def _can_seek(session: "Session", key: Hashable, trial: Callable[[], bool], *, is_known: bool = True) -> bool:
+    """Each kernel is tried once. `abreast plan` has no values, and so goes by `is_known`."""
+    if session.same_dropout:
+        return False
+    if Simulated.current is not None and Simulated.current.cards.card_planned is not None:
+        return is_known
+    if key not in session.seekable_kernels:
+        session.seekable_kernels[key] = trial()
+    return session.seekable_kernels[key]
+
+
+def _seeking(signature: Signature, call: Call, choice: Choice) -> SeekToRows | None:
+    """Fused attention draws for one head after another, so a device's heads must lie together."""
+    if (query := call.get("query")) is None or query.is_meta or choice.cut.repeats > 1:
+        return None
+    if choice.label != "b" and (choice.label != "h" or len(query) > 1):
+        return None
+    op = getattr(aten, signature.operator.packet.__name__.removesuffix("_backward")).default
+    heads = query.shape[1] if choice.label == "b" else 1
+    offsets = heads * kernels.offsets_per_head(op, query.shape[2], call.key.shape[2])
+    if any(bound * offsets % kernels.OFFSET_STEP for bound in choice.cut.bounds):
+        return None
+    key, trial = (op, query.dtype, query.shape[-1]), functools.partial(kernels.can_seek_in_attention, op, query)
+    is_known = op is not aten._scaled_dot_product_cudnn_attention.default
+    return SeekToRows(choice.cut, offsets) if _can_seek(signature.session, key, trial, is_known=is_known) else None
+
+
+class _FusedPlan:
+    """For attention and recurrent layers, whose kernels keep their masks to themselves."""
+
+    def __init__(self, signature: Signature, split: RowPlan, masks: Masks, otherwise: Plan) -> None:
+        self._signature, self._split, self._masks, self._otherwise = signature, split, masks, otherwise
+        is_recurrent = signature.operator.packet is aten._cudnn_rnn
+        self._state = signature.place_of("dropout_state") if is_recurrent else None
+        self._is_rehearsed = False
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        session = self.signature.session
-        if self._draws_apart():
-            return self.split(args, kwargs, OwnStreams(args[0].device, session.devices))
-        session.tally.has_whole_dropout |= session.thread.in_dropout
-        return self.exact(args, kwargs)
+        session = self._signature.session
+        is_forward = not self._signature.operator.name.endswith("_backward")
+        if is_forward and not can_draw_apart(session, has_own_state=self._state is not None):
+            return self._otherwise(args, kwargs)
+        if self._state is not None and not self._is_rehearsed and args[self._state.position] is not None:
+            # In a plan's first run the lead goes first, and its followers would be sent a state that has moved on.
+            self._state.put(rehearsed := list(args), self._state.get(args).clone())
+            self._split(rehearsed, kwargs)
+            self._is_rehearsed = True
+        session.thread.ran_all_rows |= isinstance(self._masks, AmongZeros)
+        return self._split(args, kwargs)
 
-    def _draws_apart(self) -> bool:
-        session = self.signature.session
-        return session.thread.in_dropout and self.has_own_masks and not session.same_dropout
 
-    def _seed(self) -> int | None:
-        return next_seed(self.signature.home) if self._draws_apart() else None
+def can_draw_apart(session: "Session", *, has_own_state: bool) -> bool:
+    """cuDNN's recurrent kernels draw from a tensor, of which each device must have a copy to move on."""
+    return session.devices.are_alike and (session.devices.copies_wholes or not has_own_state)
+
+
+@dataclass(eq=False)
+class _MaskRoutine:
+    """Gives a device its rows of the mask, after those of dropout's result if `output` is set."""
+
+    name: str
+    kernel: str
+    whole: Window
+    bands: Bands  # of the mask
+    input: Rows
+    mask: Rows
+    output: Rows | None
+
+    def __call__(self, device: int, part: Tensor, p: float, state: bytes) -> list[Tensor]:
+        return self.on_rows(device, self.input.of_part(part, device), p, state)
+
+    def on_rows(self, device: int, x: Tensor, p: float, state: bytes) -> list[Tensor]:
+        like = x if type(x) is Tensor else x.new_empty(1)  # --fit would compute `x` for nothing
+        place = self.bands.period, *self.bands.bounds[device : device + 2]
+        draw = functools.partial(kernel_for(kernels.mask_bands, like), like, p, self.kernel, *self.whole, *place)
+        mask = self.mask.of_part(drawing_from(state, device, x.device, draw), device)
+        if self.output is None:
+            return [mask]
+        dropped = aten.native_dropout_backward.default(x, mask, 1 / (1 - p))
+        return [self.output.as_part(dropped, device), mask]
+
+
+class _MaskPlan:
+    """For `native_dropout`, and for `bernoulli_`, in which the CPU and feature dropout spell it."""
+
+    def __init__(self, signature: Signature, x: Any, otherwise: Plan) -> None:
+        self._session, self._home, self._otherwise = signature.session, signature.home, otherwise
+        self._is_fused = not signature.operator.written
+        layout, whole = x.split_layout, Window.of(x)
+        dense = Window.of(torch.empty_like(torch.empty_strided(*whole[:2], device="meta")))
+        dtypes = [x.dtype, torch.bool] if self._is_fused else [torch.bool]
+        self._layouts = [
+            cut_layout(self._session, dense, Element(dtype, x.device), layout.axis, layout.cut) for dtype in dtypes
+        ]
+        mask: Any = self._layouts[-1]
+        output = Rows(self._layouts[0]) if self._is_fused else None
+        self._routine = _MaskRoutine(
+            signature.operator.name, self._kernel_for(x), whole, mask.held_as, Rows(layout), Rows(mask), output
+        )
+
+    def _kernel_for(self, x: Tensor) -> str:
+        if not self._is_fused:
+            return "bernoulli"
+        if not (x.is_cuda and is_dense(x.shape, x.stride()) and kernels.is_worth_seeking(x, Window.of(x))):
+            return "fused"
+        trial = functools.partial(kernels.can_seek_in_dropout, x)
+        return "seek" if _can_seek(self._session, (aten.native_dropout, x.dtype), trial) else "fused"
+
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        devices, x, p = self._session.devices, args[0], args[1] if len(args) > 1 else 0.5
+        if not (devices.are_alike and devices.are_reachable and 0 <= p < 1):
+            return self._otherwise(args, kwargs)
+        state, rows = generator_state(self._home), parts_of(x)
+
+        def on_held_devices() -> list[list[Tensor]]:
+            return [
+                self._routine.on_rows(device, own, p, state) for device, own in zip(devices.held, rows, strict=True)
+            ]
+
+        remotes: Sequence[Any] = [None] * len(self._layouts)
+        if devices.followers is None:
+            made = on_held_devices()
+        else:
+            row, is_large = [x.split_storage.remote, p, state], prod(x.shape) >= LARGE_ELEMENTS
+            remotes, made = devices.followers.run(
+                self._routine, row, len(remotes), then=on_held_devices, names_line=is_large
+            )
+        results = []
+        for layout, parts, remote in zip(self._layouts, map(list, zip(*made, strict=True)), remotes, strict=True):
+            bands: Any = layout.held_as
+            results.append(wrap(layout, RowStorage(self._session, parts, remote, bands, x.split_storage.origin), parts))
+        return tuple(results) if self._is_fused else x.copy_(results[0])

@@ -10,10 +10,9 @@ from abreast._comm.foreign_kernels import foreign_kernel
 from abreast._comm.instructions import Remote
 from abreast._ops.operators import OWN_NAMESPACES
 from abreast._split.layout import Element
-from abreast._split.plans.draws import OwnStreams
+from abreast._split.plans.draws import Masks
 from abreast._split.plans.operands import Operand, Place, Signature
 from abreast._split.plans.routines import (
-    STAND_IN_ROWS,
     Blank,
     CutArguments,
     OperatorRoutine,
@@ -22,6 +21,7 @@ from abreast._split.plans.routines import (
     cut_rows,
     own_length,
 )
+from abreast._split.plans.stand_ins import STAND_IN_ROWS
 from abreast._split.plans.takes import Need, why_gathered
 from abreast._split.tensor import values
 
@@ -34,11 +34,17 @@ class NotSent(Exception):
 
 class Instructor:
     def __init__(
-        self, signature: Signature, needs: Mapping[Operand, Need], cut: CutArguments, written: Sequence[Place]
+        self,
+        signature: Signature,
+        needs: Mapping[Operand, Need],
+        cut: CutArguments,
+        written: Sequence[Place],
+        masks: Masks | None,
     ) -> None:
         followers, operator = signature.session.devices.followers, signature.operator
         assert followers is not None
         self._signature, self._followers, self._cut, self._written = signature, followers, cut, written
+        self._masks = masks
         self._is_foreign = operator.op.namespace not in OWN_NAMESPACES
         self._gives: list[tuple[Place, Callable[[Any], Any]]] = []
         self._takes: list[tuple[Place, Step]] = []
@@ -88,7 +94,7 @@ class Instructor:
             self._takes,
             keeps,
             cut._replace(operands=operands) if is_small else None,
-            signature.home.type,
+            self._masks,
         )
 
     def prepare(self) -> Remote | None:
@@ -99,9 +105,7 @@ class Instructor:
             raise NotSent
         return function
 
-    def run(
-        self, given: Sequence[Any], streams: OwnStreams | None, own: Callable[[], Any] | None
-    ) -> tuple[list[Remote], Any]:
+    def run(self, given: Sequence[Any], state: bytes, own: Callable[[], Any] | None) -> tuple[list[Remote], Any]:
         function, row = self.prepare(), list(given)
         for place, give in self._gives:
             place.put(row, give(place.get(given)))
@@ -109,14 +113,12 @@ class Instructor:
         for storage in written:
             storage.copy = None
         remotes = [storage.remote for storage in written]
-        return self._followers.run(
-            self._routine, [row, streams and streams.seed, function], self._results, remotes, own
-        )
+        return self._followers.run(self._routine, [row, state, function], self._results, remotes, own)
 
-    def run_first(self, given: Sequence[Any], streams: OwnStreams | None, keeps: Sequence[Step | None]) -> list[Remote]:
+    def run_first(self, given: Sequence[Any], state: bytes, keeps: Sequence[Step | None]) -> list[Remote]:
         """Once the lead's own kernel has shown what the results are like."""
         self._expect(keeps)
-        remotes, _ = self.run(given, streams, None)
+        remotes, _ = self.run(given, state, None)
         if self._is_foreign and remotes and not self._written:
             fault = self._followers.fault_of(remotes[0])
             if fault is not None and fault.kind in ("AttributeError", "ImportError", "ModuleNotFoundError"):

@@ -8,18 +8,19 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
+from abreast._ops.arithmetic import is_arithmetic
 from abreast._ops.operators import OWN_NAMESPACES, Call, Operator, aten
 from abreast._ops.rules.attention import BY_QUERIES
 from abreast._ops.rules.notation import COMPOSITIONS
 from abreast._ops.rules.pointwise import rule_of
-from abreast._ops.rules.random import DROPOUT, WHOLE_DROPOUT
+from abreast._ops.rules.random import DROPOUT
 from abreast._ops.rules.reductions import HALF_PRECISION
 from abreast._split.layout import PerDevice
 from abreast._split.plans import ragged
 from abreast._split.plans.batch_norm import batch_norm_plan
 from abreast._split.plans.by_index import lookups
 from abreast._split.plans.choice import choose
-from abreast._split.plans.dropout import DropoutPlan
+from abreast._split.plans.dropout import dropout_plan
 from abreast._split.plans.masks import mask_plan
 from abreast._split.plans.operands import Plan, Signature
 from abreast._split.plans.recipes import Recipe
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
     from abreast._split.session import Session
 
 _COPIES = (aten.clone, aten._to_copy)
-_WITH_RECIPES = (RowPlan, ViewPlan, SumPlan, DropoutPlan, WideSumPlan)
+_WITH_RECIPES = (RowPlan, ViewPlan, SumPlan, WideSumPlan)
 
 
 class Planned(NamedTuple):
@@ -88,9 +89,27 @@ def _make_plan(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any
         plan = functools.partial(casting_on_followers, signature.session, plan)
     gradients, is_on_cards = signature.session.gradients, signature.home.type == "cuda" and not operator.is_view
     ordered = functools.partial(_noting_streams, signature, plan) if is_on_cards else plan
+    if is_awaited := isinstance(plan, RowPlan) and _must_fail_at_once(signature):
+        ordered = functools.partial(_awaiting_followers, signature, plan)
     watched = gradients.watch(operator, ordered)
     stored = None if watched is ordered else gradients.stored
-    return Planned(watched, plan, signature.session if _suits_extension(signature, plan) else None, stored)
+    is_taught = not is_awaited and _suits_extension(signature, plan)
+    return Planned(watched, plan, signature.session if is_taught else None, stored)
+
+
+def _must_fail_at_once(signature: Signature) -> bool:
+    """A card's kernels fail late under plain Python too. On the CPU a script may catch the error at its line."""
+    if signature.home.type != "cpu" or signature.session.devices.followers is None:
+        return False
+    is_backward = "_backward" in signature.operator.name  # whose indices have passed the forward
+    return not is_backward and not is_arithmetic(signature.operator, [each.dtype for each in signature.operands])
+
+
+def _awaiting_followers(signature: Signature, plan: Plan, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    result, devices = plan(args, kwargs), signature.session.devices
+    if devices.are_reachable:
+        devices.roll_call()
+    return result
 
 
 def _suits_extension(signature: Signature, plan: Plan) -> bool:
@@ -143,16 +162,12 @@ def _computing_plan(signature: Signature, call: Call, row: Sequence[Any]) -> Pla
         recut = planning.recutting(signature, call, axes, None, WholePlan(signature, choice))
         return _pooled(signature, call, _composed(signature, recut))
 
-    split = RowPlan(signature, axes, choice, lambda reason: WholePlan(signature, reason))
-    plan = split
-    if (draws := DROPOUT.find(operator)) is not None and draws(call):
-        plan = DropoutPlan(signature, split, _composed(signature, WholePlan(signature, Reason.SAME_DROPOUT)))
-    elif (draws := WHOLE_DROPOUT.find(operator)) is not None and draws(call):
-        plan = DropoutPlan(signature, split, WholePlan(signature, Reason.SAME_DROPOUT), has_own_masks=False)
-    if not choice.gathered:
-        return plan
-    recut = planning.recutting(signature, call, axes, choice, plan)
-    return _composed(signature, recut) if plan is split else recut
+    draws = DROPOUT.find(operator)
+    if draws is not None and draws(call):
+        plan = dropout_plan(signature, call, axes, choice, _composed(signature, WholePlan(signature, Reason.DRAWS)))
+        return planning.recutting(signature, call, axes, choice, plan) if choice.gathered else plan
+    plan = RowPlan(signature, axes, choice, lambda reason: WholePlan(signature, reason))
+    return _composed(signature, planning.recutting(signature, call, axes, choice, plan)) if choice.gathered else plan
 
 
 def _pooled(signature: Signature, call: Call, otherwise: Plan) -> Plan:

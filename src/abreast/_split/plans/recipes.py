@@ -14,7 +14,7 @@ from abreast._ops.arithmetic import is_arithmetic
 from abreast._split.layout import Layout
 from abreast._split.plans.operands import Place, Signature
 
-_LARGE_ELEMENTS = 1 << 22
+LARGE_ELEMENTS = 1 << 22  # from which a result may well be what a device runs out of memory for
 
 # For a result that is neither rows nor a sum. It is given the held devices' results, and what the followers keep.
 Join = Callable[[Sequence[Any], Any], Any]
@@ -41,14 +41,13 @@ class RowRecipe(NamedTuple):
     sizes: Sequence[Along] = ()  # sizes, by the same with the device's number of rows
     kept: Sequence[Place] = ()  # what the device's own kernel has kept for backward
     dealt: Sequence[tuple[Place, Callable[[Any], Any]]] = ()  # of `cuts`, with what gives followers their rows
-    seed: Callable[[], int | None] | None = None  # for the followers' draws. None from it means that Python must draw.
     fixed: Sequence[tuple[Place, torch.dtype]] = ()  # arguments that name a type, by these
     names_line: bool = False  # whether the followers are told the user's line, for their errors
 
     def naming_line_if_likely_to_fail(self, signature: Signature) -> "RowRecipe":
         """Finding the line costs as much as launching a kernel, and plain arithmetic fails only for lack of memory."""
         layouts = [each for each in self.results if isinstance(each, Layout)]
-        is_large = any(prod(each.window.size) >= _LARGE_ELEMENTS for each in layouts)
+        is_large = any(prod(each.window.size) >= LARGE_ELEMENTS for each in layouts)
         is_safe = is_arithmetic(signature.operator, [each.dtype for each in signature.operands])
         return self._replace(names_line=is_large or not is_safe)
 
@@ -56,7 +55,7 @@ class RowRecipe(NamedTuple):
     def is_pure(self) -> bool:
         """Whether the results follow from the arguments' values alone."""
         keeps = self.kept or any(map(callable, self.results))
-        return self.cut is not None and self.seed is None and not keeps and not self.fixed
+        return self.cut is not None and not keeps and not self.fixed
 
 
 class ViewRecipe(NamedTuple):

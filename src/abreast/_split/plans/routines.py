@@ -16,21 +16,17 @@ from abreast._base.geometry import (
     is_dense,
     local_window,
     own_rows,
-    packed,
     resized,
-    stretched,
-    without_repeats,
 )
 from abreast._base.trees import leaves
 from abreast._ops.operators import bound
 from abreast._split.layout import Element, Layout
+from abreast._split.plans.draws import Masks, run_with_masks
 from abreast._split.plans.operands import Operand, Place
+from abreast._split.plans.stand_ins import STAND_IN_ROWS, stand_in
 
 # From a value and a device's number, to what that device uses or keeps in its place.
 Step = Callable[[Any, int], Any]
-
-# With fewer rows, kernels broadcast, choose other strides or refuse to run.
-STAND_IN_ROWS = 2
 
 
 class Rows:
@@ -117,34 +113,12 @@ class CutArguments(NamedTuple):
     def stand_ins(self, row: list[Any], length: int) -> list[Any]:
         row = list(row)
         for operand, axis in self.operands.items():
-            operand.place.put(row, _stand_in(operand.place.get(row), operand, axis, length))
+            like = operand.place.get(row)
+            # Ones are safe to divide by, and zeros are safe as indices.
+            operand.place.put(row, stand_in(like, operand, axis, length, like.is_floating_point() or like.is_complex()))
         for place, axis in self.sizes:
             place.put(row, _with_length(place.get(row), axis, length))
         return row
-
-
-def _stand_in(like: Tensor, operand: Operand, axis: int, length: int) -> Tensor:
-    """Ones are safe to divide by, and zeros are safe as indices."""
-    size = resized(operand.shape, axis, length)
-    if is_dense(operand.shape, operand.stride) and 0 not in size:
-        blank = like.new_empty_strided(size, stretched(operand.shape, operand.stride, axis, length).stride)
-    else:
-        compact = without_repeats(size, operand.stride)
-        keeps_gaps = operand.stride[axis] in (0, max(operand.stride))  # fused attention needs its mask's padding
-        blank = like.new_empty_strided(compact, operand.stride if keeps_gaps else packed(compact, operand.stride))
-    blank.fill_(like.is_floating_point() or like.is_complex())
-    return blank if blank.shape == size else blank.expand(size)
-
-
-def seed_own_stream(seed: int, device: int, generator: torch.Generator) -> None:
-    generator.manual_seed(hash((seed, device)))
-
-
-def default_generator(device_type: str) -> torch.Generator:
-    if device_type == "cuda":
-        card = torch.cuda.current_device()  # which also makes the generators
-        return torch.cuda.default_generators[card]
-    return torch.default_generator
 
 
 @dataclass(eq=False)
@@ -157,14 +131,16 @@ class OperatorRoutine:
     takes: Sequence[tuple[Place, Step]]
     keeps: Sequence[Step | None]  # for each result
     cut_arguments: CutArguments | None = None  # where some device has fewer than two rows
-    draws_on: str = "cpu"
+    masks: Masks | None = None  # for a kernel with dropout in it
 
-    def __call__(self, device: int, row: list[Any], seed: int | None = None, function: Any = None) -> list[Tensor]:
+    def __call__(self, device: int, row: list[Any], state: bytes = b"", function: Any = None) -> list[Tensor]:
         for place, take in self.takes:
             place.put(row, take(place.get(row), device))
         if self.cut_arguments is not None:
             row = self.cut_arguments.fit_for_kernels(row, device)
-        if seed is not None:
-            seed_own_stream(seed, device, default_generator(self.draws_on))
-        result = bound(function or _torch.kernel(self.op), row, self.keywords)()
+
+        def kernel(row: list[Any]) -> Any:
+            return bound(function or _torch.kernel(self.op), row, self.keywords)()
+
+        result = kernel(row) if self.masks is None else run_with_masks(self.masks, state, device, kernel, row)
         return [keep(each, device) for keep, each in zip(self.keeps, leaves(result), strict=False) if keep is not None]

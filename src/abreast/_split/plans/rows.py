@@ -2,23 +2,26 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from math import prod
 from typing import Any
 
 from abreast._base.errors import is_out_of_memory
 from abreast._base.geometry import is_dense
 from abreast._comm import copies
+from abreast._ops.generators import default_generator, restoring
 from abreast._ops.operators import OWN_NAMESPACES
 from abreast._ops.rules.notation import Axes, Held
 from abreast._split.layout import Layout
 from abreast._split.plans import recipes
 from abreast._split.plans.choice import Choice, axis_of, term_of
-from abreast._split.plans.draws import OwnStreams
+from abreast._split.plans.draws import Masks, generator_state, run_with_masks
 from abreast._split.plans.instructing import Instructor, NotSent
 from abreast._split.plans.operands import Operand, Plan, Signature
 from abreast._split.plans.recipes import Along, Part, RowRecipe
 from abreast._split.plans.results import CannotSplit, Join, Joiner
-from abreast._split.plans.routines import STAND_IN_ROWS, CutArguments, own_length
+from abreast._split.plans.routines import CutArguments, own_length
+from abreast._split.plans.stand_ins import STAND_IN_ROWS
 from abreast._split.plans.takes import Need, Take, need_of, take_for
 from abreast._split.tally import Reason
 from abreast._split.tensor import parts_of
@@ -27,10 +30,18 @@ _MOST_STAND_IN_ELEMENTS = 1 << 20  # in a row
 
 
 class RowPlan:
-    def __init__(self, signature: Signature, axes: Axes, choice: Choice, whole: Callable[[Reason], Plan]) -> None:
+    def __init__(
+        self,
+        signature: Signature,
+        axes: Axes,
+        choice: Choice,
+        whole: Callable[[Reason], Plan],
+        masks: Masks | None = None,
+    ) -> None:
         operator, devices = signature.operator, signature.session.devices
         self._signature = signature
         self._axes = axes
+        self._masks = masks
         self._choice = choice
         self._whole = functools.cache(whole)
         self._devices = devices
@@ -61,14 +72,14 @@ class RowPlan:
         self._parts = fitting if is_simple else None
         self._cut_arguments = CutArguments(choice.cut, choice.axes, self._sizes)
         self._instructor = (
-            Instructor(signature, needs, self._cut_arguments, self._written) if devices.followers else None
+            Instructor(signature, needs, self._cut_arguments, self._written, masks) if devices.followers else None
         )
         self._join: Join | None = None
         self._no_remotes: Sequence[None] = ()
         self._instead: Plan | None = None  # once it has turned out that this cannot be split
         self.recipe: RowRecipe | None = None
 
-    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any], streams: OwnStreams | None = None) -> Any:
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         given = [*args, *kwargs.values()] if kwargs else args
         if self._instead is not None:
             return self._instead(args, kwargs)
@@ -83,10 +94,9 @@ class RowPlan:
             # Take everything before any device writes: two arguments may share a storage.
             rows = [self._local(given, slot) for slot in self._slots]
         run = self._run if self._join else self._run_first
+        state = b"" if self._masks is None else generator_state(self._signature.home)
         try:
-            results, remotes = copies.only_reading(
-                [place.get(given) for place in self._read], run, given, rows, streams
-            )
+            results, remotes = copies.only_reading([place.get(given) for place in self._read], run, given, rows, state)
         except CannotSplit:
             self._instead = self._whole(Reason.NO_RULE)
             return self._instead(args, kwargs)
@@ -103,27 +113,29 @@ class RowPlan:
             place.put(row, take(place.get(given), slot))
         return self._cut_arguments.fit_for_kernels(row, self._devices.held[slot])
 
-    def _run(self, given: Sequence[Any], rows: list[list[Any]], streams: OwnStreams | None) -> tuple[list[Any], Any]:
+    def _run(self, given: Sequence[Any], rows: list[list[Any]], state: bytes) -> tuple[list[Any], Any]:
         """Returns the held devices' results, and those that followers keep."""
         if self._instructor is None:
-            return self._run_held(given, rows, streams), self._no_remotes
-        own = functools.partial(streams.run, 0, self._kernel, rows[0]) if streams else self._signature.bound(rows[0])
-        remotes, result = self._instructor.run(given, streams, own)
+            return self._run_held(given, rows, state), self._no_remotes
+        if self._masks is None:
+            own = self._signature.bound(rows[0])
+        else:
+            own = functools.partial(run_with_masks, self._masks, state, 0, self._kernel, rows[0])
+        remotes, result = self._instructor.run(given, state, own)
         return [result], remotes
 
-    def _run_held(self, given: Sequence[Any], rows: list[list[Any]], streams: OwnStreams | None) -> list[Any]:
+    def _run_held(self, given: Sequence[Any], rows: list[list[Any]], state: bytes) -> list[Any]:
         for place in self._written:
             place.get(given).split_storage.copy = None
-        if streams is None:
+        if self._masks is None:
             return list(map(self._kernel, rows))
-        return [streams.run(device, self._kernel, row) for device, row in zip(self._devices.held, rows, strict=True)]
+        each_devices = zip(self._devices.held, rows, strict=True)
+        return [run_with_masks(self._masks, state, device, self._kernel, row) for device, row in each_devices]
 
     def _launch(self, row: Any) -> Any:
         return self._devices.launch(next(iter(self._choice.axes)).place.get(row), self._signature.run, row)
 
-    def _run_first(
-        self, given: Sequence[Any], rows: list[list[Any]], streams: OwnStreams | None
-    ) -> tuple[list[Any], Any]:
+    def _run_first(self, given: Sequence[Any], rows: list[list[Any]], state: bytes) -> tuple[list[Any], Any]:
         """Also learn the results' layouts, and make any complaint about shapes speak of the whole ones."""
         choice, instructor, sample = self._choice, self._instructor, None
         is_in_place = self._signature.operator.returns_first
@@ -133,7 +145,7 @@ class RowPlan:
         is_one_large_row &= any(prod(each.shape[1:]) > _MOST_STAND_IN_ELEMENTS for each in choice.axes)
         if is_small and not self._keeps_state and not is_one_large_row:
             try:
-                sample = self._try_on_stand_ins(rows[0], STAND_IN_ROWS, streams)
+                sample = self._try_on_stand_ins(rows[0], STAND_IN_ROWS)
             except Exception:
                 raise CannotSplit from None
         # Followers must be told the results' layouts, so this once they wait for the lead, unless there are none.
@@ -141,11 +153,11 @@ class RowPlan:
         if instructor is not None:
             instructor.prepare()
         try:
-            results = self._run_held(given, rows, streams) if waits else self._run(given, rows, streams)[0]
+            results = self._run_held(given, rows, state) if waits else self._run(given, rows, state)[0]
         except Exception as error:
             if instructor is not None:
                 instructor.forgive()
-            raise self._in_whole_terms(error, rows[0], streams) from None
+            raise self._in_whole_terms(error, rows[0]) from None
         length = self._rows[0] or STAND_IN_ROWS if sample is None else STAND_IN_ROWS
         wholes = [place.get(given) for place in self._read]
         joiner = Joiner(self._signature.session, choice, length, wholes, contiguous=is_small and self._keeps_state)
@@ -154,9 +166,9 @@ class RowPlan:
         self._no_remotes = [None] * len(joiner.keeps)
         remotes: Sequence[Any] = self._no_remotes
         if instructor is not None and waits:
-            remotes = instructor.run_first(given, streams, joiner.keeps)
+            remotes = instructor.run_first(given, state, joiner.keeps)
         self._join = join
-        if joiner.is_simple and self._devices.suits_extension and not is_small:
+        if joiner.is_simple and self._devices.suits_extension and not is_small and self._masks is None:
             self.recipe = self._write_recipe(joiner.layouts)
         return results, remotes
 
@@ -180,17 +192,17 @@ class RowPlan:
         recipe = RowRecipe(parts, written, results, choice.cut, cuts, sizes, kept, dealt)
         return recipe.naming_line_if_likely_to_fail(self._signature)
 
-    def _in_whole_terms(self, error: Exception, row: list[Any], streams: OwnStreams | None) -> Exception:
+    def _in_whole_terms(self, error: Exception, row: list[Any]) -> Exception:
         if not self._keeps_state and not is_out_of_memory(error):
             try:
-                self._try_on_stand_ins(row, self._choice.cut.length, streams)
+                self._try_on_stand_ins(row, self._choice.cut.length)
             except Exception as whole_error:
                 return error if is_out_of_memory(whole_error) else whole_error
         return error
 
-    def _try_on_stand_ins(self, row: list[Any], length: int, streams: OwnStreams | None) -> Any:
-        run, stand_ins = self._signature.run, self._cut_arguments.stand_ins(row, length)
-        return streams.run_aside(0, run, stand_ins) if streams else run(stand_ins)
+    def _try_on_stand_ins(self, row: list[Any], length: int) -> Any:
+        with nullcontext() if self._masks is None else restoring(default_generator(self._signature.home)):
+            return self._signature.run(self._cut_arguments.stand_ins(row, length))
 
     def _take_size(self, axis: int) -> Take:
         return lambda size, slot: own_length(axis, self._choice.cut, size, self._devices.held[slot])

@@ -38,7 +38,7 @@ class GradientShares:
             return None
         if not (isinstance(gradient, SplitTensor) or is_ordinary(gradient)):
             return None
-        can_wait = self._shards.gathers.keeps_copies and not self._shards.session.gradients.is_last_pass
+        can_wait = self._shards.gathers.keeps_copies and not self._shards.session.gradients.passes.is_last_pass
         if is_pending(gradient) and (is_pending(weight.grad) or (can_wait and weight.grad is None)):
             return None  # `take_from` will see to it
         return self._shares_of(gradient, densified(weight.shape, weight.stride()))

@@ -71,6 +71,7 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
     __slots__ = ()
     __module__ = nn.Parameter.__module__
     __deepcopy__ = nn.Parameter.__deepcopy__
+    cpu = Tensor.cpu  # which gives the parameter itself
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._as_leaf(Why("print", Reason.LEAVES_TORCH)))

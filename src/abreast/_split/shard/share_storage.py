@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from abreast._base.order import ORDER
+from abreast._comm.copies import script_may_point_at
 from abreast._comm.followers import Followers
 from abreast._comm.groups import share_length
 from abreast._comm.instructions import Remote
@@ -126,7 +127,11 @@ class ShareStorage(Storage):
             self.shards.uncut += still_held if self.uses == 1 else []
 
     def is_free(self, *, even_exposed: bool) -> bool:
-        return self.memory is None or (is_only_holder(self.memory) and (even_exposed or not self.is_exposed))
+        """Whether it may be cut. A library that saves or compares weights has done with their addresses by then."""
+        if self.memory is None:
+            return True
+        is_alone = is_only_holder(self.memory) and not script_may_point_at(self.memory)
+        return is_alone and (even_exposed or not self.is_exposed)
 
     def cut(self) -> None:
         if self.memory is not None:

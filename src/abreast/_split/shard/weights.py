@@ -1,13 +1,12 @@
 """Where sharding starts: a large Parameter is sharded from the moment it is made, and so are its gradients."""
 
-import functools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from abreast import _torch
 from abreast._base.order import ORDER
 from abreast._split.shard.sharded_tensor import (
     ShardedParameter,
@@ -54,15 +53,13 @@ class Weights:
         )
 
 
-def _hook_for(weight: Any) -> Callable[[Tensor | None], Tensor | None]:
-    return functools.partial(_on_gradient, weakref.ref(weight))
-
-
-def _on_gradient(reference: weakref.ref[Any], gradient: Tensor | None) -> Tensor | None:
-    if (weight := reference()) is None or gradient is None:
+def _on_gradient(gradient: Tensor | None) -> Tensor | None:
+    """It holds no reference to its weight, since `swap_tensors` refuses even a weak one."""
+    weight = getattr(_torch.running_node(), "variable", None)
+    if not isinstance(weight, ShardedParameter) or gradient is None:
         return None
     shares = weight.split_storage.session.gradients.shares
-    return None if shares is None else shares.of(weight, gradient)  # type: ignore[no-any-return]
+    return None if shares is None else shares.of(weight, gradient)
 
 
-always_hook(ShardedParameter, _hook_for)
+always_hook(ShardedParameter, _on_gradient)

@@ -40,7 +40,7 @@ def add_to(commands: Any) -> None:
     )
     parser.add_argument("--one-process", action="store_true", help="drive all the devices from one process")
     parser.add_argument("--simulate", action="store_true", help="make each device a virtual GPU")
-    parser.add_argument("--same-dropout", action="store_true", help="draw one device's dropout masks; slower")
+    parser.add_argument("--same-dropout", action="store_true", help="have each device draw whole dropout masks; slower")
     parser.add_argument("--fit", action="store_true", help="make each step fit in memory, with the same answer")
     parser.add_argument("--memory", metavar="SIZE", help="each device's budget for --fit (default: all that is free)")
     parser.add_argument("--shard", action="store_true", help="give each device a share of weights and optimizer state")

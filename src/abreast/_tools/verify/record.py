@@ -75,7 +75,6 @@ class Record:
     split_share: float = 0.0
     explanation: str = ""
     workers: int | None = None  # of the DataLoader that was waited for longest
-    has_dropout: bool = False
     is_compiled: bool = False
     was_fitted: bool = False  # whether --fit had to do anything
     has_unknown_kernels: bool = False

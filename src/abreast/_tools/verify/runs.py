@@ -27,17 +27,13 @@ class Runs:
     fit: Fit | None = None
     seed: int = field(default_factory=lambda: secrets.randbits(32))
 
-    def job(self, ranks: int, *, same_dropout: bool = True) -> Job:
-        job = Job(self.program, (ranks,), self.cards[:ranks], same_dropout=same_dropout)
+    def job(self, ranks: int) -> Job:
+        job = Job(self.program, (ranks,), self.cards[:ranks])
         return job if ranks == 1 else replace(job, shard=self.shard, fit=self.fit)
 
-    def run(
-        self, ranks: int, *, nudge: int = 0, same_dropout: bool = True, tests_kernels: bool = False
-    ) -> list[Record]:
+    def run(self, ranks: int, *, nudge: int = 0, tests_kernels: bool = False) -> list[Record]:
         with scratch_folder() as scratch:
-            probe = Probe(
-                scratch, self.job(ranks, same_dropout=same_dropout), self.seed, self.steps, nudge, tests_kernels
-            )
+            probe = Probe(scratch, self.job(ranks), self.seed, self.steps, nudge, tests_kernels)
             (scratch / "tmp").mkdir()
             records, status, output = Child(scratch).spawn(probe.run, self._environment(scratch)).outcome()
         if records is None:

@@ -78,7 +78,6 @@ class StepRecorder(StepWatcher):
         self._file_losses(min(self._step + 1, self.steps))
         if Session.current is not None:
             tally = Session.current.tally
-            record.has_dropout = tally.has_whole_dropout
             for place in [place for place in tally.gathers if place[1]._replace(within=None) == WHY]:
                 del tally.gathers[place], tally.gathered_bytes[place]
         explanation = explain()

@@ -41,7 +41,7 @@ def text_of_script(result: Result, job: Job) -> str:
         [
             f"{title} device.\n{legend}",
             _steps(comparison),
-            result.timed.explanation,
+            result.many.explanation,
             _kernels(result),
             *_time(result, job),
             *map(_filled, _notes(result)),
@@ -154,7 +154,7 @@ def _time(result: Result, job: Job) -> list[str]:
     elif not job.uses_nccl:
         lines.append("The ranks share one card, so this says nothing about several.")
     parts = [f"  {share:4.0%}  {part.value}" for part, share in speed.shares.items()]
-    helps = [_filled(line, "  ") for line in advice(speed, result.timed, job.ranks, own_cards=job.uses_nccl)]
+    helps = [_filled(line, "  ") for line in advice(speed, result.many, job.ranks, own_cards=job.uses_nccl)]
     sections = {"Where the lead's time went:": parts, "What would help:": helps}
     return ["\n".join(lines), *("\n".join([title, *body]) for title, body in sections.items() if body)]
 
@@ -175,11 +175,6 @@ def _notes(result: Result) -> Iterable[str]:
         yield "The script did not train, so its models' first outputs were compared."
     elif one.has_ended:
         yield f"The script ended by itself after {_counted(one.steps, 'step')}."
-    if result.many.has_dropout:
-        yield (
-            "The comparison used --same-dropout. Without it, `abreast run` draws other masks, as another seed would."
-            + " The times are from a run without it." * (result.timed is not result.many)
-        )
     if one.is_compiled:
         yield "torch.compile was off in every run. With it, both one device and the ranks may be faster."
     if result.verdict is Verdict.SAME and (blind := comparison.blind_steps):

@@ -25,12 +25,11 @@ class Result:
     one: Record
     many: Record
     comparison: Comparison
-    timed: Record  # the run on N ranks that is most like `abreast run`
     kernel_tests: Sequence[KernelTest] | None = ()  # None if their run has failed
 
     @property
     def speed(self) -> Speed | None:
-        return speed_of(self.one, self.timed)
+        return speed_of(self.one, self.many)
 
     @property
     def verdict(self) -> Verdict:
@@ -75,19 +74,15 @@ def verify(
         nudged = one_device[1]
         verdict, where = Verdict.DIFFERENT, f"on {devices}, though not on one device"
         say(f"running on {devices}")
-        many = timed = runs.run(ranks)
-        results = list(map(Result, one, many, map(compare, one, many, nudged), timed))
+        many = runs.run(ranks)
+        results = list(map(Result, one, many, map(compare, one, many, nudged)))
         if any(result.verdict is Verdict.DIFFERENT for result in results):
             # A ReLU's input that lies within rounding of zero changes the gradients far more than rounding does,
             # and one nudged run may not have tipped it. Of two that are pushed in opposite ways, one must.
             verdict, where = Verdict.UNKNOWN, "on one device once its last bits were moved"
             say("the difference exceeds that noise: running twice more, to see whether rounding can explain it")
             shoved = zip(one_device[_SHOVE], one_device[-_SHOVE], strict=True)
-            results = list(map(Result, one, many, map(compare, one, many, nudged, shoved), timed))
-        if len(results) == 1 and results[0].verdict is Verdict.SAME and many[0].has_dropout:
-            verdict, where = Verdict.DIFFERENT, f"on {devices} with dropout masks of their own"
-            say(f"running on {devices} without --same-dropout, for the speed")
-            results = [Result(one[0], many[0], results[0].comparison, runs.run(ranks, same_dropout=False)[0])]
+            results = list(map(Result, one, many, map(compare, one, many, nudged, shoved)))
     except RunFailed as failed:
         ending = f"ended with status {failed.status}" if failed.status else "left by os._exit"
         return Failure(verdict, f"the script {ending} {where}.", failed.last_output)

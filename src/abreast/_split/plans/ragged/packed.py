@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
-from abreast._base.geometry import Cut
+from abreast._base.geometry import Cut, own_rows, resized
 from abreast._base.simulated import seeing_cards
 from abreast._ops.operators import Call, aten
-from abreast._ops.rules.random import WHOLE_DROPOUT
+from abreast._ops.rules.random import DROPOUT
 from abreast._split.plans.by_index.exchange import Lookup, selected
+from abreast._split.plans.dropout import can_draw_apart
 from abreast._split.plans.samples.parts import Local, Parts, kept_cut
 from abreast._split.plans.samples.recut import recut
 from abreast._split.tensor import is_split, values
@@ -52,7 +53,9 @@ class _Order(NamedTuple):
 
 def forward(local: Local, call: Call) -> Any:
     sizes = call.batch_sizes
-    if not sizes or sizes[0] < max(local.count, 2) or WHOLE_DROPOUT[call.operator.packet](call):
+    if not sizes or sizes[0] < max(local.count, 2):
+        return NotImplemented
+    if DROPOUT[call.operator.packet](call) and not can_draw_apart(local.session, has_own_state=True):
         return NotImplemented
     states = [each for each in (call.hx, call.cx) if each is not None]
     is_valid = sizes == sorted(sizes, reverse=True) and sizes[-1] > 0 and call.input.shape[:-1] == (sum(sizes),)
@@ -87,8 +90,34 @@ def _on_each(local: Local, call: Call, order: _Order, kept: dict[str, Parts], wa
     tensors: dict[str, Any] = {name: order.own_rows(local, given[name]) for name in _SEQUENCES if name in given}
     for name in filter(given.__contains__, _STATES):
         tensors[name] = local.rows(recut(local, given[name], 1, order.sequences).contiguous())
+    if DROPOUT[call.operator.packet](call):
+        return _on_all_rows(local, call, order, tensors, kept, wanted)
     changes = [{"batch_sizes": sizes} for sizes in order.batch_sizes]
     return local.call(call, {**tensors, **kept, "dropout": 0.0, "dropout_state": None}, changes, wanted)
+
+
+def _on_all_rows(
+    local: Local, call: Call, order: _Order, tensors: dict[str, Parts], kept: dict[str, Parts], wanted: list[int]
+) -> list[Parts]:
+    """cuDNN draws one device's masks only for all sequences together. So each device puts its own among zeros."""
+    of_sequences = 0, order.taken, order.rows
+    of_states = 1, torch.arange(order.sequences.length, device="cpu"), order.sequences
+    places = {name: of_sequences if name in _SEQUENCES else of_states for name in tensors}
+    wholes = {name: local.one(_among_zeros, parts, *places[name]) for name, parts in tensors.items()}
+    results = local.call(call, {**wholes, **kept}, [{}] * local.count, wanted)
+    local.session.thread.ran_all_rows = True
+    with_rows = [of_sequences, of_states, *[of_states] * (call.cx is not None)]
+    own = [local.one(_own_rows, parts, *place) for parts, place in zip(results, with_rows, strict=False)]
+    return [*own, *results[len(own) :]]
+
+
+def _among_zeros(device: int, part: Tensor, axis: int, places: Tensor, cut: Cut) -> list[Tensor]:
+    own = own_rows(places, 0, cut, device).to(part.device, non_blocking=True)
+    return [part.new_zeros(resized(part.shape, axis, len(places))).index_copy_(axis, own, part)]
+
+
+def _own_rows(device: int, whole: Tensor, axis: int, places: Tensor, cut: Cut) -> list[Tensor]:
+    return [whole.index_select(axis, own_rows(places, 0, cut, device).to(whole.device, non_blocking=True))]
 
 
 def packing() -> dict[Any, Callable[..., Any]]:

@@ -56,7 +56,8 @@ def _attention(session: "Session", operator: Operator, row: list[Any], kwargs: d
         by_heads = [recut_both_ways(session, each, 1, cut) for each in (query, key, value)]
         return recut_both_ways(session, operator.kernel(*by_heads, *row[3:], **kwargs), 2, along)
     mask, is_causal = call.attn_mask, call.is_causal
-    if is_causal and mask is None:  # the kernel would take each device's first query for the first of all
+    runs_all_rows = call.dropout_p and query.is_cuda
+    if is_causal and mask is None and not runs_all_rows:  # it would take each device's first query for the first of all
         positions = cut_copy(session, torch.arange(query.shape[2], device=query.device)[:, None], 0, along)
         mask, is_causal = positions >= torch.arange(key.shape[2], device=query.device), False
     query = recut_both_ways(session, query, 2, along)

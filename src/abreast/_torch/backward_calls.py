@@ -1,0 +1,36 @@
+"""Who has called backward. On a card its nodes run in a thread of torch's, which serves every caller."""
+
+import functools
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from abreast._base.patching import around, wrapped
+
+_C: Any = torch._C
+_CALLER = "abreast.caller"  # a key of the state that autograd hands to its threads
+
+
+def around_backward(run: Callable[[Callable[[], Any]], Any]) -> AbstractContextManager[None]:
+    """Run the autograd engine, and so hooks and recomputation, by `run(call)`."""
+    wrapper = around(lambda stock, *args, **kwargs: run(functools.partial(stock, *args, **kwargs)))
+    return wrapped(torch.autograd, _engine_run_backward=wrapper)
+
+
+def calling_thread() -> int:
+    """The thread for which this one runs a backward, or else this one."""
+    return int(_C._get_obj_in_tls(_CALLER)) if _C._is_key_in_tls(_CALLER) else threading.get_ident()
+
+
+def on_behalf_of(thread: int, call: Callable[[], Any]) -> Any:
+    """Make `calling_thread` give this thread during a call, unless the call is made within such another."""
+    if _C._is_key_in_tls(_CALLER):
+        return call()
+    try:
+        _C._stash_obj_in_tls(_CALLER, thread)
+        return call()
+    finally:
+        _C._remove_obj_from_tls(_CALLER)
