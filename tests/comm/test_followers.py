@@ -23,6 +23,7 @@ from abreast._comm.parcels import pickled
 from abreast._comm.stream import FollowerLost
 from abreast._run.lead import cutting_in_new_threads
 from abreast._split.leaving import gathering_before_forks, saving_gathered
+from abreast._split.plans import planner
 from abreast._split.tensor import is_split
 from abreast._torch.registrations import noting_registrations
 
@@ -46,7 +47,23 @@ def mlp():
     return nn.Sequential(nn.Linear(40, 300), nn.BatchNorm1d(300, track_running_stats=False), nn.Linear(300, 3))
 
 
-def test_a_followers_error_has_its_type_and_names_the_line_that_issued_it():
+def test_a_followers_error_on_the_cpu_comes_at_its_line_with_its_type():
+    with leading():
+        table, line = nn.Embedding(5, 2), sys._getframe().f_lineno + 3
+        for _ in range(2):
+            with pytest.raises(IndexError, match=rf"test_followers.py:{line}: aten.embedding failed on follower 1"):
+                table(torch.arange(6))
+            assert_same(table(torch.arange(6) % 5)[:5], table.weight)
+
+
+@pytest.fixture
+def _errors_come_late(monkeypatch):
+    """As they do on cards."""
+    monkeypatch.setattr(planner, "_must_fail_at_once", lambda signature: False)
+
+
+@pytest.mark.usefixtures("_errors_come_late")
+def test_a_late_error_names_the_line_that_issued_it():
     with leading():
         table = nn.Embedding(5, 2)
         table(torch.zeros(6, dtype=torch.int64))
@@ -59,7 +76,8 @@ def test_a_followers_error_has_its_type_and_names_the_line_that_issued_it():
         assert_same(table(torch.arange(5)), table.weight)
 
 
-def test_an_error_in_what_nobody_reads_comes_at_the_next_wait_and_only_once():
+@pytest.mark.usefixtures("_errors_come_late")
+def test_a_late_error_in_what_nobody_reads_comes_at_the_next_wait_and_only_once():
     with leading():
         x = split(torch.ones(4))
         nn.Embedding(5, 2)(torch.arange(6))

@@ -154,7 +154,6 @@ def on_meta(parts):
         for name, shapes in _SHAPES.items():
             if not getattr(aten, name).default.has_kernel_for_dispatch_key(torch._C.DispatchKey.Meta):
                 library.impl(name, shapes, "Meta")
-        session.thread.in_dropout = True  # as within `scaled_dot_product_attention`
         with _torch.not_intercepting():
             yield session
 

@@ -76,7 +76,7 @@ def test_a_recorded_call_has_one_cards_values(record):
     op, args, kwargs = recorded_call(record, "cuda")
     expected = op(*args, **kwargs)
     torch.manual_seed(0)
-    with splitting(3, same_dropout=True) as session:
+    with splitting(3) as session:
         actual = run_recorded(record, "cuda", 3)
     assert not session.tally.gathers
     assert_near(actual, expected)

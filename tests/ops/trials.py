@@ -222,8 +222,8 @@ def _compare(actual, expected, tolerance, noise):
 @contextlib.contextmanager
 def sessions(devices=OneProcess):
     """A function that makes a session of so many parts the current one. Entering one for each trial is too slow."""
-    first = Session(devices(2), same_dropout=True)
-    by_count = {2: first, 3: Session(devices(3), same_dropout=True)}
+    first = Session(devices(2))
+    by_count = {2: first, 3: Session(devices(3))}
 
     def use(count):
         Session.current = by_count[count]

@@ -1,9 +1,12 @@
+import pickle
+
 import pytest
 import torch
 from support import assert_same, leading, run_script
+from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from abreast._split.batches import splitting_batches
+from abreast._split.batches import handing_over_batches
 from abreast._split.tensor import is_split
 
 
@@ -19,53 +22,78 @@ def tagged(examples):
 
 @pytest.fixture
 def session():
-    with leading(3) as session, splitting_batches(session, session.devices):
+    with leading(3) as session, handing_over_batches(session, session.devices):
         yield session
 
 
 IMAGES, LABELS = torch.arange(16 * 2**16.0).view(16, 1, 256, 256) / 2**20, torch.arange(16)
+LAYER = nn.Conv2d(1, 1, 1, bias=False).requires_grad_(False)
 
 
-def test_a_workers_large_tensors_arrive_split_and_nothing_is_sent(session):
-    sent = session.devices.mirrors.sent_bytes
-    batches = list(DataLoader(TensorDataset(IMAGES, LABELS), 7, num_workers=1))
-    assert [is_split(images) for images, _ in batches] == [True, True, False]
-    assert {type(labels) for _, labels in batches} == {torch.Tensor}
-    assert_same([(2 * images).amax((1, 2, 3)) for images, _ in batches], list((2 * IMAGES).amax((1, 2, 3)).split(7)))
-    assert session.devices.mirrors.sent_bytes == sent
+def bytes_sent_to_use(session, images):
+    before = session.devices.mirrors.sent_bytes
+    result = LAYER(images)
+    assert is_split(result)
+    sent = session.devices.mirrors.sent_bytes - before
+    assert_same(result, images * LAYER.weight, 1e-6)
+    return sent
 
 
-def test_a_batch_is_read_with_no_gather_and_can_be_written_at_once(session):
-    (images,), (others,) = DataLoader(TensorDataset(IMAGES), 8, num_workers=1)
-    before = images + 1
-    images.numpy()[:] = 0
-    assert not session.tally.gathers
-    assert_same([before, images + 1, others.mul_(2)], [IMAGES[:8] + 1, torch.ones_like(before), IMAGES[8:] * 2])
+def test_a_workers_batch_is_an_ordinary_tensor_and_its_rows_are_not_sent(session):
+    for images, labels in DataLoader(TensorDataset(IMAGES, LABELS), 8, num_workers=1):
+        assert type(images) is type(labels) is torch.Tensor and not vars(images)
+        assert torch.equal(pickle.loads(pickle.dumps(images)), IMAGES[labels])
+        assert bytes_sent_to_use(session, images) <= LAYER.weight.nbytes
 
 
-def test_a_subclass_arrives_split_with_its_attributes(session):
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda images: images.div_(2),
+        lambda images: images.data[-1, 0, -1, -1].zero_(),
+        lambda images: images.numpy()[5].fill(3),
+        lambda images: images.transpose_(2, 3),
+        lambda images: setattr(images, "data", 2 * images),
+    ],
+)
+def test_any_write_to_a_batch_reaches_the_followers(session, write):
+    (images,), _ = DataLoader(TensorDataset(IMAGES), 8, num_workers=1)
+    before = LAYER(images)
+    write(images)
+    assert bytes_sent_to_use(session, images) > images.nbytes / 2
+    assert_same(before, IMAGES[:8] * LAYER.weight, 1e-6)
+
+
+def test_a_subclass_keeps_its_class_and_attributes(session):
     image = next(iter(DataLoader(TensorDataset(IMAGES), 8, num_workers=1, collate_fn=tagged)))["image"]
-    assert is_split(image) and isinstance(image, Tagged) and image.tag == 8
-    assert torch.equal(image + 1, IMAGES[:8] + 1)
+    assert type(image) is Tagged and image.tag == 8
+    assert bytes_sent_to_use(session, image) <= LAYER.weight.nbytes
 
 
-def test_memory_that_the_script_also_holds_stays_whole(session):
+def test_memory_that_the_script_also_holds_stays_shared(session):
     shared = IMAGES.clone().share_memory_()
     for batch in DataLoader([shared], None, num_workers=1):
         shared.zero_()
-        assert not is_split(batch) and not batch.any()
+        assert not LAYER(batch).any()
 
 
-def test_each_card_pins_and_takes_its_own_rows(tmp_path):
+def test_each_card_takes_its_own_rows_and_the_script_gets_an_ordinary_tensor(tmp_path):
     source = """
         import torch
         from torch.utils.data import DataLoader
+        from abreast._split.session import Session
 
-        images, layer = torch.randn(48, 1 << 15), torch.nn.Linear(1 << 15, 1).cuda()
-        for batch, rows in zip(DataLoader(images, 8, num_workers=1, pin_memory=True), images.split(8)):
-            total = layer(batch.cuda(non_blocking=True)).sum().item()
-            assert abs(total - (rows @ layer.weight.cpu().T + layer.bias.cpu()).sum()) < 1e-3
-        print(batch.split_storage.parts[0].is_pinned(), batch.split_storage.parts[0].numel() / batch.numel())
+        images, layer = torch.randn(45, 1 << 15), torch.nn.Linear(1 << 15, 1).cuda()
+        layer(images[:2].cuda())
+        mirrors = Session.current.devices.mirrors
+        before = mirrors.sent_bytes
+        for batch, rows in zip(DataLoader(images, 9, num_workers=1, pin_memory=True), images.split(9)):
+            moved = batch.cuda(non_blocking=True)
+            assert type(batch) is type(moved) is torch.Tensor and moved.is_cuda and torch.equal(moved.cpu(), rows)
+            assert torch.allclose(layer(moved).cpu(), rows @ layer.weight.cpu().T + layer.bias.cpu(), atol=1e-4)
+        print(mirrors.sent_bytes - before)
+        moved = batch.to("cuda", torch.float32).mul_(0)
+        assert torch.equal(layer(moved), layer.bias.expand(9, 1))
     """
     done = run_script(tmp_path, source, "--simulate", "-n", 2)
-    assert done.stdout == "True 0.5\n", done.stderr
+    assert (done.returncode, done.stdout) == (0, "0\n"), done.stderr

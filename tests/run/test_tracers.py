@@ -1,16 +1,15 @@
-"""TorchScript's tracer, TensorBoard's graph and the ONNX export, given a batch that has arrived split."""
+"""TorchScript's tracer, TensorBoard's graph and the ONNX export, given a split batch."""
 
 import copy
 import io
 
 import pytest
 import torch
-from support import assert_same, leading
+from support import assert_same, leading, split
 from torch import nn
 from torch.utils.data import DataLoader
 
 import abreast
-from abreast._split.batches import splitting_batches
 from abreast._split.tensor import is_split
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -48,12 +47,13 @@ def in_onnx(model, example, other, folder):
 def test_an_export_is_that_of_plain_pytorch_before_and_after_training(export, tmp_path):
     torch.manual_seed(0)
     start = nn.Sequential(nn.Conv2d(1, 2, 8, 64), nn.BatchNorm2d(2), nn.ReLU(), nn.Flatten(), nn.Linear(32, 3))
-    loader, other = DataLoader(torch.randn(8, 1, 256, 256), 4, num_workers=1), torch.randn(3, 1, 256, 256)
+    loader, other = DataLoader(torch.randn(8, 1, 256, 256), 4), torch.randn(3, 1, 256, 256)
 
     def exports(name):
         model, results, were_split = copy.deepcopy(start), [], []
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for step, batch in enumerate(loader):
+            batch = split(batch) if name == "split" else batch
             were_split.append(is_split(batch))
             (folder := tmp_path / f"{name} {step}").mkdir()
             results.append(export(model.eval(), batch, other, folder))
@@ -62,7 +62,7 @@ def test_an_export_is_that_of_plain_pytorch_before_and_after_training(export, tm
         return *zip(*results, strict=True), were_split
 
     values, graphs, _ = exports("plain")
-    with leading() as session, splitting_batches(session, session.devices.followers):
+    with leading():
         our_values, our_graphs, were_split = exports("split")
         assert_same(our_values, values, 1e-5)
         assert our_graphs == graphs and all(were_split) and abreast.explain().training_share > 0.9

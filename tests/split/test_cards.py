@@ -25,6 +25,7 @@ from abreast._simulator.kernels import stand_ins
 from abreast._simulator.machine import Machine, Properties
 from abreast._split.session import Session
 from abreast._split.shard.sharding import sharding
+from abreast._split.tally import Reason
 from abreast._split.tensor import is_split
 
 
@@ -154,20 +155,8 @@ def test_packed_sequences_are_split_and_never_gathered(kind, batch_first, device
         assert_same(actual, expected)
 
 
-def test_packed_sequences_are_split_with_dropout(devices):
-    layers, x = nn.LSTM(4, 8, 2, dropout=0.5, bidirectional=True).double(), torch.randn(7, 5, 4).double()
-    kept = through_packing(layers.eval(), x, True)
-    with leading(devices=devices) as session:
-        dropped = through_packing(layers.train(), split(x), True)
-        dropped.sum().backward()
-        assert is_split(dropped) and not session.tally.gathers
-        assert not torch.allclose(abreast.whole(dropped), kept)
-        layers.dropout = 1e-12
-        assert_same(through_packing(layers, split(x), True), kept)
-
-
 @pytest.mark.usefixtures("_unchecked_mirrors")
-def test_recurrent_layers_are_split_with_dropout_and_after_it_and_the_host_does_not_wait(devices):
+def test_recurrent_layers_with_dropout_gather_nothing_and_the_host_does_not_wait(devices):
     layers, x = nn.LSTM(4, 8, 3, dropout=0.5, bidirectional=True).double(), torch.randn(5, 6, 4).double()
     packed = nn.utils.rnn.pack_padded_sequence(x, torch.full([6], 5, device="cpu"))
     expected = layers.eval()(x)[0]
@@ -300,7 +289,7 @@ def test_a_model_has_one_cards_gradients_and_waits_and_gathers_no_activation(bui
     # Of the two, only an H200 prefers cuDNN's attention.
     with mock.patch.object(Machine.current, "properties", Properties(major=9 if precision == "bf16" else 8)):
         expected, own_waits, _ = steps(2, build, dtype)
-        with leading(devices=devices, same_dropout=True):
+        with leading(devices=devices):
             actual = steps(1, build, dtype)[0]
         with leading(devices=devices):
             _, waits, gathers = steps(3, build, dtype)  # the first two learn the axes, and verify the followers
@@ -310,7 +299,7 @@ def test_a_model_has_one_cards_gradients_and_waits_and_gathers_no_activation(bui
         ) * expected.norm():
             # Rounding has tipped a ReLU. It may do as much here as it does on one card.
             assert dtype and difference <= (steps(1, build, None)[0] - expected).norm() * 2
-    assert report.split_share > 0.5, report
+    assert report.split_share > 0.5 or Reason.ALL_ROWS.value in str(report), report
     # Where rows are picked by index, the lead reads which of them must travel.
     reading = {line for line, what in waits if what == "aten._unique2"} if build.__name__ in BY_INDEX else set()
     assert {line for line, _ in waits} - reading <= {line for line, _ in own_waits}

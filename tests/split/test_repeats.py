@@ -9,9 +9,11 @@ import torch
 from support import assert_same, leading, run_script
 from torch import nn
 
+from abreast import _torch
 from abreast._comm import copies
 from abreast._split import repeats, shortcuts
 from abreast._split.plans.recurrent import casting_on_followers
+from abreast._torch.redispatching import writers
 
 
 class Alone(torch.optim.SGD):
@@ -117,9 +119,37 @@ def test_narrow_gradients_are_added_up_in_float32(tmp_path):
     assert done.stdout == "[258.0]\n" and "100% of the work" in done.stderr, done.stderr
 
 
-@pytest.mark.parametrize(
-    "asking", [copies.asking_before_writing, shortcuts.asking_before_writing], ids=["Python", "C++"]
+@contextlib.contextmanager
+def asking_in_python():
+    with contextlib.ExitStack() as stack:
+        for key, ops in writers().items():
+            stack.enter_context(copies.asking_before_writing(key, ops))
+        yield
+
+
+each_way_of_asking = pytest.mark.parametrize(
+    "asking", [asking_in_python, shortcuts.asking_before_writing], ids=["Python", "C++"]
 )
+
+
+@each_way_of_asking
+@pytest.mark.parametrize(
+    "grow",
+    [
+        lambda out: torch.ones(9, out=out),
+        lambda out: torch.add(torch.zeros(9), 1, out=out),
+        lambda out: torch.linalg.norm(torch.ones(9, 1), dim=1, out=out),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+def test_out_can_grow_a_watched_tensor(asking, grow):
+    copies.watch([tensor := torch.zeros(3)])
+    with _torch.intercepting({}), asking():
+        assert grow(tensor).add_(1).tolist() == [2] * 9
+    assert not copies.record_of(tensor)
+
+
+@each_way_of_asking
 def test_a_list_kernel_that_does_not_ask_to_write_still_ends_a_mirror(asking):
     """CUDA's write through constant pointers. This one does not write at all."""
     with torch.library._scoped_library("aten", "IMPL") as library:

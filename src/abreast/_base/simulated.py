@@ -13,6 +13,8 @@ class VirtualCards(Protocol):
 
     def place_alias(self, alias: Any, tensor: Any) -> None: ...
 
+    def destination(self, device: Any) -> Any: ...
+
 
 class Simulated:
     current: ClassVar["Simulated | None"] = None

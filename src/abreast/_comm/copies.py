@@ -207,18 +207,21 @@ def _lazy_clone(tensor: Tensor) -> Any:
     return _torch.passing_on(_torch.lazy_clone_operator)(tensor)
 
 
-def _ask_first(op: Any, go_on: Callable[..., Any], keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _ask_first(op: Any, key: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     operator = operator_of(op)
     given = dict(zip(operator.names, args, strict=False)) | kwargs
     with no_function_modes():
         for tensor in tensors_in(map(given.get, operator.written)):
             if _torch.plain_storage(tensor) is not None and _torch.is_unwritten(tensor):
                 redispatching.ask_to_write(tensor)
-        return go_on(keys, *args, **kwargs)
+        if key == redispatching.LAST_KEY_NAME:
+            return redispatching.going_on(key, op)(keys, *args, **kwargs)
+        with _torch.not_repeating():  # to go on would refuse a number in place of a tensor
+            return operator.kernel(*args, **kwargs)
 
 
 def asking_before_writing(key: str, ops: Sequence[Any]) -> AbstractContextManager[None]:
-    handlers = {op: functools.partial(_ask_first, op, redispatching.going_on(key, op)) for op in ops}
+    handlers = {op: functools.partial(_ask_first, op, key) for op in ops}
     return redispatching.handling(key, handlers)
 
 

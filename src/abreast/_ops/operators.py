@@ -147,4 +147,4 @@ def kernel_for(op: Any, like: torch.Tensor) -> Callable[..., Any]:
     """What runs one of our own operators on tensors like this one. Unless someone must see the call, it is not made."""
     if type(like) is not torch.Tensor or count_of_dispatch_modes():
         return _torch.kernel(op)
-    return ON_CARDS[op] if like.is_cuda and op in ON_CARDS else OWN_FUNCTIONS[op]
+    return ON_CARDS[op] if like.is_cuda else OWN_FUNCTIONS[op]

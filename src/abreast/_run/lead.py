@@ -30,7 +30,7 @@ from abreast._run.launch import threads_for_each
 from abreast._run.one_device_view import hidden_launcher, one_card
 from abreast._run.parallel.data_parallel import transparent_data_parallel
 from abreast._run.rendezvous import Meeting
-from abreast._split.batches import splitting_batches
+from abreast._split.batches import handing_over_batches
 from abreast._split.leaving import gathering_before_forks, saving_gathered
 from abreast._split.session import Session
 from abreast._split.shard.sharding import sharding
@@ -76,7 +76,7 @@ def _splitting(job: Job, session: Session) -> Iterator[None]:
         reporting_early(session),
         gathering_before_forks(session),
         followers_cards_too(session.devices.followers),
-        splitting_batches(session, session.devices.followers),
+        handing_over_batches(session, session.devices.followers, has_cards=bool(job.cards) or job.simulate),
         patching_imports([("torch._dynamo", functools.partial(_compiling, session))] * compiles),
     ):
         yield

@@ -151,6 +151,11 @@ class Machine:
         """`alias` has a storage of its own, which shares the memory of `tensor`."""
         self.put(modes.storage_of(alias), self.place_of(tensor), holds_memory=False)
 
+    def destination(self, device: torch.device | None) -> torch.device | None:
+        """The device that the script has named in the running call, for which C++ is given this one."""
+        call = self.thread.call
+        return device if call is None or call.target is None else self.devices[call.target]
+
     def compute(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], place: int | None) -> Any:
         if place != CPU and self.chooses_card_kernels:
             return run_as_on_a_card(op, args, kwargs)

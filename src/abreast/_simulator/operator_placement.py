@@ -9,8 +9,7 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._base.trees import tensors_in
-from abreast._ops.dropout_kernels import mask_bands
-from abreast._ops.operators import FUSED_ON_CARDS, OWN_FUNCTIONS
+from abreast._ops.operators import FUSED_ON_CARDS
 from abreast._simulator import mixing
 from abreast._simulator.generators import Generators
 from abreast._simulator.machine import CPU, Machine
@@ -42,7 +41,7 @@ def facts_of(op: Any) -> Facts:
     return Facts(
         op,
         _torch.kernel(op),
-        _torch.composite_kernel(op) or (OWN_FUNCTIONS[op] if op is mask_bands else None),  # it moves a card's generator
+        _torch.composite_kernel(op),
         names,
         is_random=torch.Tag.nondeterministic_seeded in op.tags or "generator" in names,
         is_view=op.is_view,

@@ -8,9 +8,9 @@ import _thread
 import functools
 import os
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,12 +22,15 @@ from abreast import _torch
 from abreast._base.containers import mapped
 from abreast._base.geometry import Cut, Window, flat, is_dense
 from abreast._base.order import ORDER
-from abreast._base.patching import around, patched, wrapped
+from abreast._base.patching import patched, wrapped
 from abreast._base.private_mappings import can_tell_writes, mapped_privately, was_written
-from abreast._comm.capture import Capture
+from abreast._base.simulated import Simulated, seeing_cards
 from abreast._comm.followers import Followers
 from abreast._comm.instructions import Remote
+from abreast._ops.operators import Call, aten, operator_of
+from abreast._split.entry import is_traced
 from abreast._split.layout import Element, cut_layout
+from abreast._split.shortcuts import extension_for, passing_entries
 from abreast._split.storage import RowStorage
 from abreast._split.tensor import can_be_split, is_split, wrap
 from abreast._torch import loaders
@@ -37,6 +40,7 @@ if TYPE_CHECKING:
     from abreast._split.session import Session
 
 LEAST_BYTES = 1 << 20  # below which the lead simply sends the rows
+_MOVES = aten.to.dtype_layout, aten.to.device
 
 
 class _Handover(NamedTuple):
@@ -54,7 +58,6 @@ class Batches:
         self._unopened: deque[tuple[int, int]] = deque()  # descriptors, after the place in the stream that names each
         are_here = all(not each.descriptors for each in followers.stream.crew.members)
         self._can_map: bool | None = None if are_here and can_tell_writes() else False
-        self._patches = ExitStack()
 
     def pin(self, stock: Callable[..., Any], data: Any, *args: Any) -> Any:
         """In the loader's thread."""
@@ -73,7 +76,7 @@ class Batches:
         """Return what the followers have of a batch, if it is to be cut as they have it."""
         if (handover := self._unwritten(batch)) is None or how != (0, self._cut(batch)):
             return None
-        return self._followers.make(_as_rows, handover.coming, batch.shape[1:], batch.stride())
+        return self._arrived(handover)
 
     def _unwritten(self, batch: Tensor) -> _Handover | None:
         handover: _Handover | None = self._handed.get(batch)
@@ -84,27 +87,38 @@ class Batches:
             is_same = (address, Window.of(batch), batch.dtype) == (_torch.address_of(handover.mapping), *handover[2:4])
             return handover if is_same and not was_written(address, batch.nbytes) else None
 
-    def _move(self, stock: Callable[..., Tensor], batch: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-        """Stands in for `to` and `cuda`. Each card takes its own rows, and the lead's card then gathers them."""
-        if torch.compiler.is_compiling() or batch not in self._handed or not _is_to_card(stock, args, kwargs):
+    def move(self, op: Any, batch: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        """Handles `to`. Each card takes its own rows of a batch, and the lead's card then gathers them."""
+        stock, helper = _torch.passing_on(op), extension_for(self._followers)
+        if batch not in self._handed:
+            if helper is not None and (batch.requires_grad or not batch.is_cpu or batch.nbytes < LEAST_BYTES):
+                helper.learn_entry(op, self._session, 0)  # calls like this one need not come here again
             return stock(batch, *args, **kwargs)
-        if batch.requires_grad or Capture.is_under_way or (handover := self._unwritten(batch)) is None:
-            return stock(batch, *args, **kwargs)
-        with ORDER:
-            with _torch.without_subclass_functions():
-                layout = cut_layout(self._session, handover.window, Element.of(batch), 0, self._cut(batch))
-            bands: Any = layout.held_as
-            remote = self._followers.make(_as_rows, handover.coming, batch.shape[1:], batch.stride())
-            rows = wrap(layout, RowStorage(self._session, [handover.own], remote, bands, None)).as_subclass(type(batch))
-            vars(rows).update(vars(batch))
-            moved: Any = stock(rows, *args, **kwargs)
-            if not is_split(moved):
-                return moved  # type: ignore[no-any-return]
-            with _torch.without_subclass_functions():
-                memory, layout = moved.split_storage.gather(), moved.split_layout
-                whole = memory.new_empty(0).set_(memory.untyped_storage(), 0, *layout.window[:2])
-                self._followers.mirrors.adopt_rows(whole, (0, layout.cut), moved.split_storage.remote)
-                return moved._in_own_class(whole)  # type: ignore[no-any-return]
+        device = Call(operator_of(op), (batch, *args), kwargs).device
+        device = device if Simulated.current is None else Simulated.current.cards.destination(device)
+        is_upload = device is not None and device.type == "cuda" and not batch.requires_grad and not is_traced()
+        with ORDER, _torch.without_subclass_functions():
+            rows = seeing_cards(self._as_split)(batch) if is_upload else None
+            moved = stock(batch if rows is None else rows, *args, **kwargs)
+            return seeing_cards(self._gathered)(moved) if is_split(moved) else moved
+
+    def _as_split(self, batch: Tensor) -> Tensor | None:
+        if (handover := self._unwritten(batch)) is None:
+            return None
+        layout = cut_layout(self._session, handover.window, Element.of(batch), 0, self._cut(batch))
+        bands: Any = layout.held_as
+        return wrap(layout, RowStorage(self._session, [handover.own], self._arrived(handover), bands, None))
+
+    def _gathered(self, moved: Any) -> Tensor:
+        """Return an ordinary tensor, of which the followers keep their rows for its cut."""
+        layout, storage = moved.split_layout, moved.split_storage
+        with _torch.beneath_autograd():  # which makes it no view
+            whole: Tensor = layout.element.view(storage.gather(), layout.window)
+        self._followers.mirrors.adopt_rows(whole, (0, layout.cut), storage.remote)
+        return whole
+
+    def _arrived(self, handover: _Handover) -> Remote:
+        return self._followers.make(_as_rows, handover.coming, handover.window.size[1:], handover.window.stride)
 
     def _cut(self, batch: Tensor) -> Cut:
         return Cut.even(len(batch), self._followers.count)
@@ -125,8 +139,6 @@ class Batches:
                 return False
             if self._can_map is None:
                 self._can_map = _can_all_read(followers, _path_of(descriptor))
-                if self._can_map and torch.cuda.is_available():
-                    self._patches.enter_context(wrapped(Tensor, to=around(self._move), cuda=around(self._move)))
             if not self._can_map:
                 return False
             bounds, ring = [row * batch.stride(0) for row in self._cut(batch).bounds], stream.crew.instructions
@@ -145,7 +157,6 @@ class Batches:
         return True
 
     def close(self) -> None:
-        self._patches.close()
         with suppress(Exception):  # the script has had its chance to hear of that
             self._followers.roll_call() if self._unopened else None
         while self._unopened:
@@ -163,11 +174,6 @@ class Batches:
             and storage.nbytes() == batch.nbytes
             and is_only_holder(batch, besides=_torch.view_base(batch) is not batch)
         )
-
-
-def _is_to_card(method: Callable[..., Tensor], args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    named = (each for each in (*args, *kwargs.values()) if isinstance(each, str | torch.device))
-    return method.__name__ == "cuda" or any(str(each).startswith("cuda") for each in named)
 
 
 def _path_of(descriptor: int) -> str:
@@ -211,8 +217,8 @@ def _as_rows(device: int, coming: Tensor | Future[Tensor], size: Sequence[int], 
 
 
 @contextmanager
-def splitting_batches(session: "Session", followers: Followers) -> Iterator[None]:
-    batches = Batches(session, followers)
+def handing_over_batches(session: "Session", followers: Followers, *, has_cards: bool = False) -> Iterator[None]:
+    batches, moves = Batches(session, followers), _MOVES if has_cards else ()
 
     def handing_out(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
         @functools.wraps(stock)
@@ -226,6 +232,8 @@ def splitting_batches(session: "Session", followers: Followers) -> Iterator[None
 
     with (
         closing(batches),
+        _torch.intercepting({op: functools.partial(batches.move, op) for op in moves}),
+        passing_entries(followers, moves),
         patched(followers.mirrors, rows_at_hand=batches.followers_rows),
         wrapped(loaders.LoaderIterator, __next__=handing_out),
         wrapped(loaders.pinning, pin_memory=lambda stock: functools.partial(batches.pin, stock)),

@@ -60,7 +60,7 @@ def _writing(product: Callable[..., Tensor], op: Any) -> Callable[..., Any]:
         is_tracked = torch.is_grad_enabled() and any(each.requires_grad for each in (*tensors, out))
         is_alike = all((dtype or each.dtype, each.device) == (out.dtype, out.device) for each in tensors)
         is_split_or_cut = any(isinstance(each, SplitTensor) or is_weight(each) for each in tensors)
-        if is_tracked or not is_alike or not is_split_or_cut or _is_traced():
+        if is_tracked or not is_alike or not is_split_or_cut or is_traced():
             return stock(*args, out=out, **kwargs)
         with _without_autocast(out):
             result = product(*args, **kwargs)
@@ -76,7 +76,7 @@ def _adding(product: Callable[..., Tensor], in_place: Callable[..., Tensor]) -> 
         fits = left.dim() == right.dim() == total.dim() > 1 and total.shape == (*left.shape[:-1], right.shape[-1])
         is_tracked = torch.is_grad_enabled() and any(each.requires_grad for each in (total, left, right))
         is_split_or_cut = is_split(left) or is_split(right) or is_weight(right)
-        if is_split(total) or not is_split_or_cut or not fits or is_tracked or _is_traced():
+        if is_split(total) or not is_split_or_cut or not fits or is_tracked or is_traced():
             return in_place(total, left, right, **kwargs)
         with _without_autocast(total):
             return total.copy_(product(total, left, right, **kwargs))
@@ -100,7 +100,7 @@ def _handler(session_for: SessionFor, operator: Operator, entry: Entry) -> Calla
                 return operator.kernel(*args, **kwargs)
             reason = Reason.NO_WEIGHT if weight_use is None else cut_input(session, operator, weight_use, row)
             run: Callable[..., Any] = _recurrent if entry.is_recurrent else _plainly
-            if operator.op in WITHIN_SAMPLES and any(map(is_in_sample, tensors_in(row))) and not _is_traced():
+            if operator.op in WITHIN_SAMPLES and any(map(is_in_sample, tensors_in(row))) and not is_traced():
                 run = WITHIN_SAMPLES[operator.op]
             session.thread.ran_all_rows = False
             result = run(session, operator, row, kwargs)
@@ -163,7 +163,7 @@ def cut_input(session: "Session", operator: Operator, weight_use: WeightUse, row
         return Reason.CAPTURED
     if is_in_sample(x) and x.split_layout.session is session and not weight_use.along:
         is_wrong = axis is not None and axis not in (*weight_use.axes, *weight_use.sample_axes)
-        if is_wrong and (axis := _sample_axis(session, x, weight_use)) is not None and not _is_traced():
+        if is_wrong and (axis := _sample_axis(session, x, weight_use)) is not None and not is_traced():
             place.put(row, recut_both_ways(session, x, axis, Cut.even(x.shape[axis], session.devices.count, True)))
         return None
     if axis not in weight_use.axes:
@@ -201,7 +201,7 @@ def _sample_axis(session: "Session", x: Tensor, weight_use: WeightUse) -> int | 
     return next((axis for axis in weight_use.sample_axes if x.shape[axis] >= least), None)
 
 
-def _is_traced() -> bool:
+def is_traced() -> bool:
     is_recorded = torch.jit.is_tracing() or torch.compiler.is_compiling() or Capture.is_under_way
     return is_recorded or _torch.transforms_are_active()
 
@@ -214,7 +214,7 @@ def _obstacle(session: "Session", x: Tensor, weight_use: WeightUse) -> Reason | 
     usual = all(isinstance(each, SplitTensor) or is_ordinary(each) for each in (x, weight_use.weight))
     usual = usual and (type(x) is nn.Parameter or can_be_split(type(x))) and not x.is_meta
     # A DataLoader's worker inherits the handlers, and has no part in collectives.
-    if not usual or _is_traced() or os.getpid() != session.process:
+    if not usual or is_traced() or os.getpid() != session.process:
         return Reason.UNUSUAL_INPUT
     if not session.devices.can_cut(x):
         return Reason.ON_CPU

@@ -99,7 +99,7 @@ class Session:
         return self.tally.applying(*args, **kwargs)  # which may have been replaced
 
     def _backward(self, run: Callable[[], Any]) -> Any:
-        if self.devices.are_reachable and not Capture.is_under_way:
+        if self.devices.are_reachable and not Capture.is_under_way and not _torch.is_faking():
             self.cut_inputs.catch_up()
         return on_behalf_of(threading.get_ident(), run)
 

@@ -222,7 +222,7 @@ def _overwrite(device: int, part: Tensor, band: Tensor) -> list[Tensor]:
 
 
 class PerDeviceStorage(Storage):
-    """What a kernel keeps for its own backward, such as dropout seeds or a workspace. It has no whole form."""
+    """What a kernel keeps for its own backward, such as dropout's seeds or a workspace."""
 
     __slots__ = ()
 
@@ -232,7 +232,10 @@ class PerDeviceStorage(Storage):
         self.parts = parts
 
     def whole(self, why: Why) -> Tensor:
+        """Only seeds have a whole form: the first device's rows come first, so its seeds are those of one device."""
+        if (first := self.parts[0]).dtype in (torch.int64, torch.uint64):
+            return flat(first)
         raise RuntimeError(
-            f"{user_line()}: {why.operator} was given a fused kernel's seeds or workspace, which differ on each "
-            "device and cannot be gathered. Saved-tensor hooks do this: apply them only to floating-point tensors."
+            f"{user_line()}: {why.operator} was given a fused kernel's workspace, which differs on each device and "
+            "cannot be gathered. Saved-tensor hooks do this: have them leave this layer out."
         )

@@ -169,7 +169,7 @@ def test_split_inputs_are_written_and_viewed_as_plain_ones_are(segments):
         assert_same(view, torch.zeros(3, 4))
 
 
-def test_dropout_differs_between_devices_and_steps_and_backward_uses_its_mask(segments):
+def test_dropout_differs_between_rows_and_steps_and_backward_uses_its_mask(segments):
     with compiling():
         dropout = torch.compile(lambda x: F.dropout(x * 1, 0.5))
         leaf = torch.ones(4, 200, requires_grad=True)
@@ -196,7 +196,7 @@ def test_draws_are_those_of_one_compiled_device():
 
     x, weight = torch.randn(4, 3), nn.Parameter(torch.randn(3, 3))
     expected = drawn()
-    with compiling(same_dropout=True):
+    with compiling():
         actual = drawn()
         assert is_split(actual[0])
         assert_same(actual, expected)

@@ -92,7 +92,6 @@ def train(build, after_step=lambda: None):
 def parallelized(build):
     model, loss_of_batch = build()
     abreast.parallelize(model)
-    Session.current.same_dropout = True
     return model, loss_of_batch
 
 
@@ -101,7 +100,7 @@ def measure(build, parts, *, virtual=False, through=splitting):
     if virtual:
         alone, together = on_virtual_cards(1), functools.partial(on_virtual_cards, parts)
     else:
-        alone, together = contextlib.nullcontext(), functools.partial(through, parts, same_dropout=True)
+        alone, together = contextlib.nullcontext(), functools.partial(through, parts)
     spread = functools.partial(parallelized, build) if virtual else build
     with warnings.catch_warnings(action="ignore"):
         with alone:

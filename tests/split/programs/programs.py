@@ -293,7 +293,7 @@ def check_all(seeds, devices=OneProcess):
     """The counts of `check`, added up, and the error of each seed that failed."""
     made, failures = Counter(), {}
     for parts in (2, 3, 4):
-        with Session(devices(parts), same_dropout=True).active(), warnings.catch_warnings(action="ignore"):
+        with Session(devices(parts)).active(), warnings.catch_warnings(action="ignore"):
             for seed in (seed for seed in seeds if seed % 3 == parts - 2):
                 try:
                     made += check(seed, parts)

@@ -23,7 +23,7 @@ def test_a_kept_hook_outlasts_freezing_and_new_hooks():
     class Doubling(nn.Parameter):
         pass
 
-    always_hook(Doubling, lambda weight: lambda gradient: 2 * gradient)
+    always_hook(Doubling, lambda gradient: 2 * gradient)
     weight = Doubling(torch.ones(1), requires_grad=False)
     clear_hooks(weight)
     weight.requires_grad_().sum().backward()

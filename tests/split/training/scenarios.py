@@ -3,7 +3,6 @@
 Run as a script, this file runs them all and saves the outcomes, so that one set of ranks serves every test.
 """
 
-import copy
 import pickle
 import sys
 from pathlib import Path
@@ -276,30 +275,9 @@ def random_draws():
 
 
 @scenario()
-def same_dropout():
+def dropout():
     model = nn.Sequential(nn.Conv1d(2, 4, 1), nn.Dropout1d(0.3), nn.Flatten(), mlp(12, 8), nn.Dropout(0.5), mlp(8))
-    session = Session.current
-    if session:
-        session.same_dropout = True
-    try:
-        return train(model, lambda step: classify(model, BATCH, 2, 3)), torch.rand(3)
-    finally:
-        if session:
-            session.same_dropout = False
-
-
-@scenario(gathers=True)
-def own_dropout_equals_one_device_with_the_same_masks():
-    """The masks are not one device's, so they are read off the output and given to a copy that nothing splits."""
-    model, x = nn.Linear(4, 64), torch.randn(12, 4)
-    twin = copy.deepcopy(model)
-    output = checkpoint(lambda x: F.dropout(model(x), 0.5), x, use_reentrant=False)
-    output.square().sum().backward()
-    mask = plain(output) != 0
-    (((x[:, None] * twin.weight).sum(2) + twin.bias) * mask * 2).square().sum().backward()
-    assert 0.4 < mask.double().mean() < 0.6
-    assert len(mask.unique(dim=0)) == len(mask)
-    return model.weight.grad - twin.weight.grad
+    return train(model, lambda step: classify(model, BATCH, 2, 3)), torch.rand(3)
 
 
 @scenario(gathers=True)

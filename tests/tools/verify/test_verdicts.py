@@ -31,7 +31,7 @@ class InProcess:
     def __init__(self, script):
         self.script, self.nudges = script, []
 
-    def run(self, ranks, nudge=0, same_dropout=True):
+    def run(self, ranks, nudge=0):
         def stop():
             raise Stopped
 
@@ -39,7 +39,7 @@ class InProcess:
         mode = RoundingNoise(nudge) if nudge else None
         recorder = StepRecorder(4, stop, mode)
         torch.manual_seed(0)
-        with splitting(ranks, same_dropout=same_dropout) if ranks > 1 else contextlib.nullcontext():
+        with splitting(ranks) if ranks > 1 else contextlib.nullcontext():
             with contextlib.suppress(Stopped), recorder.watching(), mode or contextlib.nullcontext():
                 self.script(ranks)
             return recorder.records()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from abreast._ops.operators import Call, aten
 from abreast._ops.rules.notation import Table, named
-from abreast._ops.rules.reductions import round_sum
+from abreast._ops.rules.reductions import mean_of, round_sum
 
 
 class Linear(NamedTuple):
@@ -31,6 +31,7 @@ LINEAR.add(
 LINEAR.add([aten.sum, aten.mean], lambda call, _: Linear(("self",)) if call.dtype is None else None)
 LINEAR.add(named("slice_backward select_backward embedding_dense_backward"), lambda call, _: Linear(("grad_output",)))
 LINEAR.add([aten.cat, aten.stack], lambda call, _: Linear(("tensors",)) if _alike(call.tensors) else None)
+LINEAR.add(mean_of, lambda call, _: Linear(("self",)))
 LINEAR.add(round_sum, lambda call, _: Linear(("self",), call.dtype))
 
 

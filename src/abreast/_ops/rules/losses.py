@@ -8,7 +8,7 @@ from torch import Tensor
 from abreast._ops.operators import Call, aten
 from abreast._ops.rules.notation import Axes, composition_for, named, rule_for, spelled
 from abreast._ops.rules.pointwise import pointwise
-from abreast._ops.rules.reductions import HALF_PRECISION, widened
+from abreast._ops.rules.reductions import HALF_PRECISION, mean_of, widened
 
 NONE, MEAN, SUM = 0, 1, 2
 
@@ -72,7 +72,7 @@ def reduced_likelihood(call: Call) -> Any:
         count = counted.sum(dtype=total.dtype)
     else:
         count = (widened(call.weight)[call.target.long() * counted] * counted).sum()
-    loss = total * torch.reciprocal(count) if call.reduction == MEAN else total
+    loss = mean_of(total, count) if call.reduction == MEAN else total
     return loss.to(call.self.dtype), count.to(call.self.dtype)
 
 

@@ -59,6 +59,12 @@ def round_sum(self: Tensor, dtype: torch.dtype) -> Tensor:
     return self.to(dtype, copy=True)
 
 
+@own_operator("(Tensor self, Tensor count) -> Tensor")
+def mean_of(self: Tensor, count: Tensor) -> Tensor:
+    """A division that leaves a sum pending. Where the count is zero so is every term, and each gives nan."""
+    return self / count
+
+
 def _wide_sum(call: Call, divisor: int = 1) -> Tensor:
     dtype = _result_dtype(call)
     wide = torch.float32 if dtype in HALF_PRECISION else dtype

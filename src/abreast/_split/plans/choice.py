@@ -40,7 +40,8 @@ def choose(signature: Signature, call: Call, axes: Axes) -> Choice | Reason:
     kept = [operand for operand in signature.operands if term_of(axes, operand) is Held.OWN]
     options: list[tuple[Hashable, Cut]] = []
     if kept:  # what a forward kept fits only that forward's split, and a whole forward needs a whole backward
-        options += [each.layout.held_as for each in kept if each.layout and isinstance(each.layout.held_as, PerDevice)]
+        splits = [each.layout.held_as for each in kept if each.layout and isinstance(each.layout.held_as, PerDevice)]
+        options += splits if len(splits) == len(kept) else []
     else:
         for operand in signature.operands:
             term = term_of(axes, operand)

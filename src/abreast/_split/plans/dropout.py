@@ -12,7 +12,7 @@ from torch import Tensor
 from abreast._base.geometry import Bands, Window, is_dense
 from abreast._base.simulated import Simulated
 from abreast._ops import dropout_kernels as kernels
-from abreast._ops.operators import Call, aten, kernel_for
+from abreast._ops.operators import OWN_FUNCTIONS, Call, aten
 from abreast._ops.rules.notation import Axes
 from abreast._split.layout import Element, cut_layout
 from abreast._split.plans.choice import Choice, axis_of
@@ -117,9 +117,11 @@ class _MaskRoutine:
         return self.on_rows(device, self.input.of_part(part, device), p, state)
 
     def on_rows(self, device: int, x: Tensor, p: float, state: bytes) -> list[Tensor]:
-        like = x if type(x) is Tensor else x.new_empty(1)  # --fit would compute `x` for nothing
+        # --fit must see the draw, to repeat it in place of keeping the mask. Virtual cards must see what is within.
+        is_recorded = type(x) is not Tensor and Simulated.current is None
+        bands, like = (kernels.mask_bands, x.new_empty(1)) if is_recorded else (OWN_FUNCTIONS[kernels.mask_bands], x)
         place = self.bands.period, *self.bands.bounds[device : device + 2]
-        draw = functools.partial(kernel_for(kernels.mask_bands, like), like, p, self.kernel, *self.whole, *place)
+        draw = functools.partial(bands, like, p, self.kernel, *self.whole, *place)
         mask = self.mask.of_part(drawing_from(state, device, x.device, draw), device)
         if self.output is None:
             return [mask]
