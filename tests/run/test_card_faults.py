@@ -41,6 +41,7 @@ TRAINING = """
             fault(y.detach(), step == 2)
             y.square().sum().backward()
             optimizer.step()
+            torch.save(model.state_dict(), f"{{step}}.pt")
     finally:
         torch.save(model.state_dict(), "last.pt")
 """
@@ -58,12 +59,16 @@ FAULTS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_collective_that_hangs_or_fails_ends_the_job_and_spoils_no_weight(name, tmp_path):
+def test_a_collective_that_hangs_or_fails_ends_the_job_and_no_spoiled_weight_is_saved(name, tmp_path):
     fault, cause = FAULTS[name]
     environment = {**ON_CPU, "ABREAST_STALL_SECONDS": "0.25" if "hangs" in name else "30"}
     done = run_script(tmp_path, TRAINING.format(fault=fault), "--simulate", "-n", 3, env=environment)
     assert done.returncode == 1 and cause in done.stderr, done.stderr
-    assert all(each.isfinite().all() for each in torch.load(tmp_path / "last.pt", map_location="cpu").values())
+    if "the model is spoiled" in done.stderr:
+        assert not (tmp_path / "last.pt").exists()
+    else:
+        saved, sound = (torch.load(tmp_path / name, map_location="cpu") for name in ("last.pt", "1.pt"))
+        assert all(map(torch.equal, saved.values(), sound.values()))
     assert ("device-side assert" in done.stdout) == ("dies" in name)
 
 

@@ -27,10 +27,10 @@ THROUGH_OPERATORS = """
 """
 THROUGH_OUR_OWN = """
     __array__ __cuda_array_interface__ __reduce__ __setstate__ __str__ _reduce_ex_internal _typed_storage is_shared
-    share_memory_ storage
+    _make_subclass share_memory_ storage
 """
 TAKE_NO_SPLIT_TENSOR = "_dtensor__new__ _make_wrapper_subclass"
-RAISE = "_make_subclass eig lstsq reinforce solve symeig"
+RAISE = "eig lstsq reinforce solve symeig"
 
 
 def is_an_operator(name):

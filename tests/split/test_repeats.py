@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import ctypes
 from functools import partial
 
 import pytest
@@ -99,6 +100,29 @@ def test_followers_whose_step_has_come_out_otherwise_are_sent_the_weights(float6
         session.devices.run(Doubling(), [mirror], 0, [mirror])
         optimizer.step()
         assert_same(model(x), torch.inner(x, model.weight) + model.bias)
+
+
+def test_weights_that_are_found_to_have_drifted_later_are_an_error(float64, monkeypatch):
+    model = nn.Linear(160, 160)
+    with leading() as session:
+        monkeypatch.setattr(session.devices.mirrors, "are_checked", False)
+        optimizer, x = torch.optim.SGD(model.parameters(), 0.1), torch.randn(4, 160)
+        for _ in range(3):
+            model(x).sum().backward()
+            optimizer.step()
+        mirror = session.devices.mirrors.entire(model.weight)
+        session.devices.run(Doubling(), [mirror], 0, [mirror])
+        with pytest.raises(RuntimeError, match="by step 4, the other devices have been training with other weights"):
+            optimizer.step()
+
+
+def test_a_write_through_a_storages_address_is_seen(float64):
+    model, x = nn.Linear(160, 160), torch.randn(4, 160)
+    with leading():
+        address = model.weight.untyped_storage().data_ptr()
+        model(x)
+        ctypes.memset(address, 0, model.weight.nbytes)
+        assert_same(model(x), model.bias.expand(4, 160))
 
 
 class Doubling:

@@ -2,7 +2,6 @@
 
 import copy
 import ctypes
-import functools
 import gc
 import io
 import itertools
@@ -291,9 +290,7 @@ def test_it_behaves_as_a_plain_tensor_does(function, bounds):
     assert_same((actual, twin), (function(x), x))
 
 
-@pytest.mark.parametrize(
-    "reach", [torch.Tensor.data_ptr, torch._C._to_dlpack, functools.partial(torch.Tensor._make_subclass, nn.Parameter)]
-)
+@pytest.mark.parametrize("reach", [torch.Tensor.data_ptr, torch._C._to_dlpack])
 def test_what_we_cannot_step_in_front_of_raises_and_gets_advice(reach):
     with splitting(), pytest.raises(RuntimeError) as raised:
         reach(split(torch.ones(4)))

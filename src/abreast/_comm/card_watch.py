@@ -31,7 +31,7 @@ class CardWatch(threading.Thread):
                 return
             if cause is not None and stream.lost is None:
                 stream.found_by_watch = cause
-                return self._groups.abort_cards()
+                return stream.free_card()
             sleep(_SECONDS_BETWEEN_LOOKS)
 
     def _trouble(self) -> str | None:

@@ -141,6 +141,7 @@ class Followers(Devices):
         is_on_streams = self._groups.is_on_streams(gathered)
         enter(self.stream, (code.RUN_POOLING, *form, *call), start, started, is_on_streams)
         self.stream.wait_for(started, is_on_streams)
+        self.stream.relied_on = self.stream.started_on_cards
         return routine.results(0, gathered if gathered.device == own.device else gathered.to(own.device), *row)
 
     def _call(

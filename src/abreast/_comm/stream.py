@@ -29,10 +29,15 @@ from abreast._torch.cuda_runtime import current_stream
 BUSY_STALLS = 20  # a follower that computes is given this many times as long
 _GLANCE_SECONDS, _PULSE_SECONDS = 0.05, 0.5
 _SECONDS_TO_FIND_A_CAUSE, _SECONDS_TO_END = 3, 3
+_WEIGHTS_ARE_SOUND = "Split tensors are lost, and whole ones, such as weights, can be saved."
+_WEIGHTS_ARE_SPOILED = (
+    "The card had queued a step with sums that never arrived, so the model is spoiled and cannot be saved: "
+    "resume from the last checkpoint."
+)
 
 
 class FollowerLost(RuntimeError):
-    """A follower has died or stalled, and its parts are gone. Whole tensors can still be read and saved."""
+    """A follower has died or stalled, and its parts are gone. The message says whether weights can be saved."""
 
 
 class Stream:
@@ -54,6 +59,8 @@ class Stream:
         self.started_on_cards = 0
         # For each of NCCL's that the card waits for: its number, and an event behind it. A work would keep its tensors.
         self.awaited_on_cards: deque[tuple[int, Any]] = deque()
+        self.relied_on = 0  # how many of those had started when weights or statistics were last written
+        self.has_spoiled_weights = False
         self.numbers = itertools.count(1)
         self._writer = crew.instructions
         self._writer.while_waiting = self.keep_watch
@@ -186,10 +193,19 @@ class Stream:
     def give_up(self, cause: str) -> None:
         if self.lost is None:
             self.cause = cause.rstrip(".")
-            self.lost = f"{self.cause}. Split tensors are lost, and whole ones, such as weights, can be saved."
+            self.lost = f"{self.cause}. {_WEIGHTS_ARE_SOUND}"
             self.crew.end(0)
-            if self.groups is not None and self.found_by_watch is None:
-                self.groups.abort_cards()
+            if self.found_by_watch is None:
+                self.free_card()
+            self.lost = f"{self.cause}. {_WEIGHTS_ARE_SPOILED if self.has_spoiled_weights else _WEIGHTS_ARE_SOUND}"
+
+    def free_card(self) -> None:
+        """Abort the collectives that the lead's card waits for. Whatever is queued behind them then runs on garbage."""
+        with contextlib.suppress(RuntimeError):  # the card itself has failed
+            unfinished = (number for number, event in list(self.awaited_on_cards) if not event.query())
+            self.has_spoiled_weights = next(unfinished, self.relied_on) < self.relied_on
+        if self.groups is not None:
+            self.groups.abort_cards()
 
     def _lose(self, cause: str) -> NoReturn:
         self.give_up(cause)

@@ -17,10 +17,10 @@ from abreast._base.geometry import Window
 from abreast._base.order import ORDER
 from abreast._base.trees import leaves, mapped
 from abreast._fit.deferred_tensor import DeferredTensor, computed, rebind, rebind_to_plain, settled, wrap
-from abreast._fit.index_checks import may_refuse_its_index
 from abreast._fit.labels import LIKELIHOODS, is_slight_slice
 from abreast._fit.steps import Steps
 from abreast._fit.tiles import spelled_for_tiles
+from abreast._fit.value_checks import may_refuse_its_values
 from abreast._fit.values import Cell, Node
 from abreast._fit.work import View, Work, describe
 from abreast._ops.batch_norm_kernels import normalised
@@ -53,6 +53,7 @@ _UNFORESEEN = (
     "nested",
     "pin_memory",
     "fft",
+    "quantize_per",
     "linalg",
 )
 
@@ -94,7 +95,7 @@ def record(graph: Steps, operator: Operator, args: Sequence[Any], kwargs: Mappin
     is_here = kwargs.get("device") in (None, graph.device, torch.device(graph.device.type))
     if not is_here or kwargs.get("pin_memory") or _is_sparse(kwargs):
         return _run_now(operator, args, kwargs, None)
-    if graph.device.type == "cpu" and not graph.room.is_traced and may_refuse_its_index(Call(operator, args, kwargs)):
+    if graph.device.type == "cpu" and not graph.room.is_traced and may_refuse_its_values(Call(operator, args, kwargs)):
         return _run_now(operator, args, kwargs, graph)
     if (spelled := _spelled(graph, operator, args, kwargs)) is not NotImplemented:
         return spelled

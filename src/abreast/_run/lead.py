@@ -28,6 +28,7 @@ from abreast._run.job import Job
 from abreast._run.joining import followers_of
 from abreast._run.launch import threads_for_each
 from abreast._run.one_device_view import hidden_launcher, one_card
+from abreast._run.own_children import waiting_only_for_own_children
 from abreast._run.parallel.data_parallel import transparent_data_parallel
 from abreast._run.rendezvous import Meeting
 from abreast._split.batches import handing_over_batches
@@ -75,6 +76,7 @@ def _splitting(job: Job, session: Session) -> Iterator[None]:
         noting_registrations(),
         reporting_early(session),
         gathering_before_forks(session),
+        waiting_only_for_own_children([each.pid for each in session.devices.followers.stream.crew.processes]),
         followers_cards_too(session.devices.followers),
         handing_over_batches(session, session.devices.followers, has_cards=bool(job.cards) or job.simulate),
         patching_imports([("torch._dynamo", functools.partial(_compiling, session))] * compiles),

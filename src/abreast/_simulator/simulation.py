@@ -1,6 +1,7 @@
 """Virtual GPUs need patches all over torch, which must start together and leave nothing behind."""
 
 import functools
+import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -61,6 +62,24 @@ class _Simulation:
     def on_this_thread(self) -> Iterator[None]:
         with modes.autocast_key(), self.calls, modes.operator_mode(self._operators):
             yield
+
+    @contextmanager
+    def in_finalizers(self) -> Iterator[None]:
+        """The collector may start within our handlers, where a finalizer would not see the cards."""
+        collection = ExitStack()
+
+        def on_collection(phase: str, _: object) -> None:
+            if phase == "stop":
+                collection.close()
+            elif "call" in vars(self.machine.thread):  # or this thread has never used the cards
+                collection.enter_context(patched(self.machine.thread, call=None))
+                collection.enter_context(modes.back_in_modes(self.calls, self._operators))
+
+        gc.callbacks.append(on_collection)
+        try:
+            yield
+        finally:
+            gc.callbacks.remove(on_collection)
 
     # On CUDA, each card's part of a backward pass runs in a thread where that card is the current one.
 
@@ -136,6 +155,7 @@ def running(machine: Machine) -> Iterator[Machine]:
         stack.enter_context(wrapped(_torch.HigherOrderOperator, __call__=around(simulation.refuse_higher_order)))
         stack.enter_context(simulation.on_new_threads())
         stack.enter_context(simulation.on_this_thread())
+        stack.enter_context(simulation.in_finalizers())
         stack.enter_context(patched(machine, is_on=True))
         stack.enter_context(Simulated(machine, simulation.calls.in_callback).announced())
         yield machine

@@ -1,15 +1,14 @@
 """Two ways out of the script's process, a file and a fork, after which it is too late to gather."""
 
-import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 
 from abreast import _torch
-from abreast._base.patching import patched
+from abreast._base.patching import around, wrapped
 from abreast._split.session import Session
 from abreast._split.storage import RowStorage, SumStorage
 from abreast._split.tally import Reason, Why
@@ -21,14 +20,12 @@ SAVING = Why("torch.save", Reason.LEAVES_TORCH)
 @contextmanager
 def saving_gathered() -> Iterator[None]:
     """`torch.save` empties its file first. If a follower has died, it must fail before that."""
-    stock = torch.save
 
-    @functools.wraps(stock)
-    def save(obj: object, *args: Any, **kwargs: Any) -> None:
+    def save(stock: Callable[..., None], /, obj: object, *args: Any, **kwargs: Any) -> None:
         gather_within(obj, SAVING)
         stock(obj, *args, **kwargs)
 
-    with patched(torch, save=save), patched(torch.serialization, save=save):
+    with wrapped(torch, save=around(save)), wrapped(torch.serialization, save=around(save)):
         yield
 
 

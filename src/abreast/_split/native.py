@@ -22,18 +22,25 @@ from abreast._base.containers import mapped
 from abreast._base.frames import user_line
 from abreast._base.patching import around, patched, shared, wrapped
 from abreast._base.simulated import seeing_cards
+from abreast._ops.operators import aten
+from abreast._ops.rules.notation import named
 from abreast._split.tally import Reason, Why, least_work
 from abreast._split.tensor import SplitTensor
 from abreast._split.wrapper import WrapperTensor, whole_copy
+from abreast._torch.redispatching import count_of_dispatch_modes
 
+# Torch spells these in C++ that reads its arguments' memory, before any subclass is asked.
+_READERS = named("""
+    choose_qparams_optimized _saturate_weight_to_fp16 _rowwise_prune fbgemm_linear_int8_weight fbgemm_linear_fp16_weight
+    fbgemm_linear_int8_weight_fp32_activation fbgemm_linear_fp16_weight_fp32_activation fbgemm_linear_quantize_weight
+    fbgemm_pack_gemm_matrix_fp16 fbgemm_pack_quantized_matrix _validate_sparse_coo_tensor_args
+""")
+_NEED_PLAIN = [getattr(packet, overload) for packet in _READERS for overload in packet.overloads()]
+_NEED_PLAIN += [aten.sparse_coo_tensor.indices]
 # Given a tensor subclass, these leave their `out=` unwritten.
-_MATRIX_RANKS = [
-    getattr(torch.ops.aten.linalg_matrix_rank, name)
-    for name in torch.ops.aten.linalg_matrix_rank.overloads()
-    if "out" in name
-]
-_TENSOR_SPLIT = torch.ops.aten.tensor_split.tensor_indices_or_sections
-# What torch says when C++ asks a split tensor for its memory, or `_make_subclass` for its identity.
+_NEED_PLAIN += [getattr(aten.linalg_matrix_rank, name) for name in aten.linalg_matrix_rank.overloads() if "out" in name]
+_TENSOR_SPLIT = aten.tensor_split.tensor_indices_or_sections
+# What torch says when C++ asks a split tensor for its memory, or for its identity.
 _NO_MEMORY = ("Cannot access data pointer", "its data is not allocated yet", "python object of type SplitTensor")
 
 
@@ -88,6 +95,33 @@ def advice_for(error: BaseException) -> str | None:
     return None
 
 
+def _sharing_memory(stock: Callable[..., Any]) -> Any:
+    """For a constructor that makes a new tensor of a given class from another's memory."""
+
+    @functools.wraps(stock)
+    def construct(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        def plain(tensor: WrapperTensor) -> Tensor:
+            return seeing_cards(tensor._plain_alias)(Why(cls.__name__, Reason.LEAVES_TORCH)).detach()
+
+        args, kwargs = _torch.tree_map_only(WrapperTensor, plain, (args, kwargs))
+        return stock(cls, *args, **kwargs)
+
+    return staticmethod(construct)
+
+
+def _constructing(stock: Callable[..., Any]) -> Any:
+    """`Subclass(data)` fails where Python has made the tensor, as it does for a wrapper or under a dispatch mode."""
+
+    @functools.wraps(stock)
+    def construct(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        is_pythons = count_of_dispatch_modes() or any(isinstance(each, WrapperTensor) for each in args)
+        if cls is Tensor or not is_pythons:
+            return stock(cls, *args, **kwargs)
+        return stock(Tensor, *args, **kwargs).as_subclass(cls)
+
+    return staticmethod(construct)
+
+
 class _Extensions:
     def __init__(self, stack: ExitStack) -> None:
         self._stack = stack
@@ -118,7 +152,7 @@ def _takes_tensors(signature: str) -> bool:
 
 
 def _tensor_split(tensor: Tensor, indices: Tensor, dim: int = 0) -> Any:
-    """The one function of torch's own that reads an argument's memory before dispatch."""
+    """It reads the memory of its indices before dispatch, while the tensor can stay split."""
     if isinstance(indices, WrapperTensor):
         indices = indices._plain_values(Why("aten.tensor_split", Reason.LEAVES_TORCH))
     return _torch.passing_on(_TENSOR_SPLIT)(tensor, indices, dim)
@@ -174,9 +208,11 @@ def whole_for_native_code() -> Iterator[None]:
         stack.enter_context(wrapped(_torch.HigherOrderOperator, __call__=around(call_higher_order)))
         for home in (torch, torch.utils.dlpack):
             stack.enter_context(wrapped(home, to_dlpack=lambda stock: with_whole_arguments(stock, "to_dlpack")))
+        stack.enter_context(wrapped(torch.nn.Parameter, __new__=_sharing_memory))
+        stack.enter_context(wrapped(Tensor, __new__=_constructing, **{_torch.MAKES_SUBCLASS: _sharing_memory}))
         stack.enter_context(_torch.intercepting_also(_TENSOR_SPLIT, seeing_cards(_tensor_split)))
-        for op in _MATRIX_RANKS:
-            stack.enter_context(_given_whole_arguments(op, "aten.linalg_matrix_rank"))
+        for op in _NEED_PLAIN:
+            stack.enter_context(_given_whole_arguments(op, str(op.overloadpacket)))
         for home, name in _torch.TRACERS:
             stack.enter_context(wrapped(home, **{name: _tracing_wholes}))
         stack.enter_context(_torch.without_script_fusers())

@@ -8,12 +8,13 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import abreast._split.dispatch  # noqa: F401 (it gives split tensors their operators)
 from abreast import _torch
-from abreast._base.patching import patched, wrapped
+from abreast._base.patching import around, patched, wrapped
 from abreast._base.signals import handlers_between_operators
 from abreast._comm.capture import Capture
 from abreast._comm.copies import keeping_copies
@@ -92,11 +93,20 @@ class Session:
             around_backward(self._backward),
             passing_entries(self.devices, [*entries, *(MEANS if self.devices.copies_wholes else ())]),
             repeating(self.devices.followers) if self.devices.followers else nullcontext(),
+            wrapped(torch, save=around(self._save)) if self.devices.followers else nullcontext(),
         ):
             yield
 
     def _applying(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.tally.applying(*args, **kwargs)  # which may have been replaced
+
+    def _save(self, stock: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        """Keep a spoiled model from replacing a sound checkpoint."""
+        if (followers := self.devices.followers) is not None and followers.are_reachable and followers.stream.card:
+            torch.cuda.current_stream().synchronize()  # as saving would, during which a follower may be lost
+            if followers.stream.has_spoiled_weights:
+                followers.stream.keep_watch()  # which raises
+        stock(*args, **kwargs)
 
     def _backward(self, run: Callable[[], Any]) -> Any:
         if self.devices.are_reachable and not Capture.is_under_way and not _torch.is_faking():

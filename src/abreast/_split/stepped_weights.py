@@ -4,7 +4,7 @@ If its operators can be repeated, they have taken the step too, as DDP's ranks d
 Otherwise gradients are summed on the lead alone, and the weights go out in buckets, ahead of their use.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeGuard
 from weakref import WeakKeyDictionary
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from abreast import _torch
+from abreast._base.frames import user_line
 from abreast._base.order import ORDER
 from abreast._base.trees import tensors_in
 from abreast._comm import copies
@@ -24,6 +25,11 @@ from abreast._torch.holders import storage_id
 
 _TRIES = 3  # steps in a row that may leave the weights stale, as the first after loading a checkpoint does
 _FIRST_VERIFIED, _VERIFIED_EVERY = 2, 256
+_ROUNDING = 1e-6  # of a weight's norm
+_DRIFTED = (
+    "by step {}, the other devices have been training with other weights than the script's. Something writes to the "
+    "weights through a raw pointer that it has kept: ABREAST_CHECK_MIRRORS=1 finds the first line that this affects."
+)
 
 
 @dataclass
@@ -45,7 +51,10 @@ class SteppedWeights:
 
     def before_step(self, optimizer: Optimizer) -> None:
         """A fused step that the followers do not repeat writes to the gradients, and so hides which they had."""
-        history = self._history_of(optimizer)
+        history, stream = self._history_of(optimizer), self._followers.stream
+        if stream.found_by_watch is not None:
+            stream.keep_watch()  # which raises, since the gradients may be incomplete
+        stream.relied_on = stream.started_on_cards
         if history.is_repeated and (history.steps < _FIRST_VERIFIED or history.stale_steps):
             weights = (each for group in optimizer.param_groups for each in group["params"])
             history.had_mirrored_gradients = frozenset(id(each) for each in weights if self._is_mirrored(each.grad))
@@ -75,9 +84,12 @@ class SteppedWeights:
         return self._histories.get(optimizer) or self._histories.setdefault(optimizer, _History())
 
     def _review(self, optimizer: Optimizer, history: _History, weights: list[Tensor], used: list[Tensor]) -> None:
-        is_due = history.steps <= _FIRST_VERIFIED or not history.steps % _VERIFIED_EVERY
-        if is_due and not self._agree(list(filter(self._is_mirrored, weights))):
+        is_due = history.steps.bit_count() == 1 or not history.steps % _VERIFIED_EVERY
+        if is_due and not self._agree(mirrored := list(filter(self._is_mirrored, weights))):
             history.stale_steps = _TRIES
+            if history.steps > _FIRST_VERIFIED and not self._agree_within_rounding(mirrored):
+                copies.forget(weights)
+                raise RuntimeError(f"{user_line()}: {_DRIFTED.format(history.steps)}")
             return
         if not is_due and not history.stale_steps and used and self._is_mirrored(used[history.steps % len(used)]):
             return  # one is enough to look at, in the steady state
@@ -105,13 +117,24 @@ class SteppedWeights:
         return _can_mirror(tensor) and self._mirrors.has_entire(tensor)
 
     def _agree(self, weights: list[Tensor]) -> bool:
-        if not weights:
-            return True
+        return not weights or bool(((digests := self._of_each_device(_digests, weights)) == digests[0]).all())
+
+    def _agree_within_rounding(self, weights: list[Tensor]) -> bool:
+        norms = self._of_each_device(_norms, weights).view(torch.float64)
+        return torch.allclose(norms, norms[0], rtol=_ROUNDING, atol=0, equal_nan=True)
+
+    def _of_each_device(
+        self, measure: Callable[[int, Sequence[Tensor]], list[Tensor]], weights: list[Tensor]
+    ) -> Tensor:
+        """Return a row of bytes for each device, which it has computed from its own copies of the weights."""
         memories = list(map(all_of, weights))
-        (own,), remote = _digests(0, memories), self._followers.make(_digests, memories)
-        pieces = self._followers.all_gather([own], [len(own)] * self._followers.count, remote)
-        everyones = torch.stack(list(pieces))
-        return bool((everyones == everyones[0]).all())
+        (own,), remote = measure(0, memories), self._followers.make(measure, memories)
+        return torch.stack(list(self._followers.all_gather([own], [len(own)] * self._followers.count, remote)))
+
+
+def _norms(device: int, memories: Sequence[Tensor]) -> list[Tensor]:
+    norms = [each.abs().sum(dtype=torch.float64).to(memories[0].device) for each in memories]
+    return [torch.stack(norms).view(torch.uint8)]
 
 
 def _digests(device: int, memories: Sequence[Tensor]) -> list[Tensor]:

@@ -48,6 +48,10 @@ class SplitTensor(WrapperTensor):
         is_unchanged = type(self) is SplitTensor and unblended(cls) in (Tensor, SplitTensor)
         return self if is_unchanged else super().as_subclass(cls)
 
+    def cpu(self, *args: Any, **kwargs: Any) -> Any:
+        is_workspace = isinstance(self.split_storage, PerDeviceStorage)  # which has no whole form
+        return (Tensor.cpu if is_workspace else WrapperTensor.cpu)(self, *args, **kwargs)
+
     def __coerce_same_metadata_as_tangent__(self, *expected: object) -> "SplitTensor":
         """A compiled graph's backward asks this of a gradient that is not plain."""
         return self

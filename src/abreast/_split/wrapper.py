@@ -151,9 +151,7 @@ class WrapperTensor(Tensor):
         return copy.deepcopy(plain, memo)
 
     def _as_leaf(self, why: Why) -> Tensor:
-        plain = self._in_own_class(self._plain_values(why).detach()).requires_grad_(self.requires_grad)
-        # This is how `nn.Parameter` marks a tensor of a class that it does not know.
-        return torch.nn.Parameter(plain, self.requires_grad) if vars(plain).pop("_is_param", False) else plain
+        return self._in_own_class(self._plain_values(why).detach()).requires_grad_(self.requires_grad)
 
     def _in_own_class(self, plain: Tensor) -> Tensor:
         """`plain`, with the class and attributes that this tensor would have if it were no wrapper."""

@@ -24,6 +24,7 @@ _C: Any = torch._C
 
 _PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
 make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
+MAKES_SUBCLASS = "_make_subclass"  # the static method by which most subclasses' constructors wrap a tensor
 no_torch_function: Any = _C._disabled_torch_function_impl
 without_subclass_functions: Callable[[], Any] = _C.DisableTorchFunctionSubclass
 data_property: Any = _C.TensorBase.data

@@ -53,6 +53,20 @@ def with_subclass_dispatch() -> Any:
     return _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Python, False)
 
 
+@contextmanager
+def back_in_modes(functions: TorchFunctionMode, operators: OperatorMode) -> Iterator[None]:
+    """Turn on whichever of these modes is off, as each is within its own handler."""
+    with ExitStack() as stack:
+        stack.enter_context(with_subclass_dispatch())
+        stack.enter_context(_C._EnableTorchFunction())
+        if functions not in _get_current_function_mode_stack():
+            _C._push_on_torch_function_stack(functions)
+            stack.callback(_C._pop_torch_function_stack)
+        if operators not in _get_current_dispatch_mode_stack():
+            stack.enter_context(operator_mode(operators))
+        yield
+
+
 def foreign_mode() -> TorchDispatchMode | None:
     """A dispatch mode that is on, and is not one of ours."""
     return next((each for each in _get_current_dispatch_mode_stack() if not isinstance(each, OperatorMode)), None)

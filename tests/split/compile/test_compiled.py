@@ -169,7 +169,8 @@ def test_split_inputs_are_written_and_viewed_as_plain_ones_are(segments):
         assert_same(view, torch.zeros(3, 4))
 
 
-def test_dropout_differs_between_rows_and_steps_and_backward_uses_its_mask(segments):
+@pytest.mark.slow
+def test_dropout_differs_between_rows_and_steps_and_backward_uses_its_mask():
     with compiling():
         dropout = torch.compile(lambda x: F.dropout(x * 1, 0.5))
         leaf = torch.ones(4, 200, requires_grad=True)

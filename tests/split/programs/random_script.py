@@ -12,6 +12,7 @@ import pickle
 import random
 import sys
 import threading
+import traceback
 import warnings
 
 import numpy
@@ -77,10 +78,10 @@ class Script:
     """Its choices depend only on the seed."""
 
     def __init__(self, seed):
-        self.chance, self.log = random.Random(seed), []
+        self.seed, self.chance = seed, random.Random(seed)
         torch.manual_seed(seed)
         self.adopt(Model(self.chance).to(DEVICE))
-        self.kept, self.losses, self.finalized = [], [], []
+        self.log, self.kept, self.losses, self.errors = [], [], [], []
         self.rng = self.rng_state()
 
     def adopt(self, model):
@@ -118,14 +119,13 @@ class Script:
                 ACTIONS[key](self)
             except (Pretended, IndexError, RuntimeError) as error:
                 self.log.append(type(error).__name__)
-                self.errors.append(error)
+                self.errors.append(error)  # as a script does that reports them later
+                print(f"seed {self.seed}:", *traceback.format_exception(error, limit=-4))
         gc.collect(1)
         self.log.append("the end")
         self.see(*self.model.state_dict().values(), *(each.grad for each in self.weights), *self.kept)
         self.see(torch.rand(2), torch.rand(2, device=DEVICE))
         return self.log
-
-    errors = property(lambda self: vars(self).setdefault("_errors", []))  # as a script that reports them later does
 
 
 def digest(value):
@@ -149,7 +149,7 @@ def offloaded(hooks):
 
 def saving(hooks):
     def through(body, hidden):
-        with hooks():
+        with hooks(), torch.backends.cudnn.flags(enabled=False):  # its workspace cannot be copied, which is an error
             return body(hidden)
 
     return through

@@ -1,4 +1,4 @@
-"""On the CPU a bad index raises at its line, and a script may catch that. So such a call must not be put off."""
+"""On the CPU a bad value raises at its line, and a script may catch that. So such a call must not be put off."""
 
 from collections.abc import Callable, Iterable
 
@@ -34,8 +34,10 @@ _RANGES.add(named("gather scatter scatter_add scatter_reduce index_select index_
 _RANGES.add([aten.index.Tensor, *named("index_put _index_put_impl")], _of_each_axis)
 
 
-def may_refuse_its_index(call: Call) -> bool:
-    """Whether an index that is at hand is out of range. One that is yet to be computed is taken to be right."""
+def may_refuse_its_values(call: Call) -> bool:
+    """Whether a call checks what is yet to be computed, or has an index at hand that is out of range."""
+    if call.operator.packet is aten.binary_cross_entropy:
+        return True
     ranges = _RANGES.find(call.operator)
     return ranges is not None and any(
         type(index) is Tensor and index.numel() and not least <= int(index.min()) <= int(index.max()) < limit
