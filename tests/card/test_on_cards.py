@@ -18,7 +18,7 @@ def outcomes_of(tmp_path_factory):
     @functools.cache
     def outcomes(group):
         folder, ranks = tmp_path_factory.mktemp(group), RANKS[group]
-        split = [*COMMAND, "run", "-n", str(ranks), "--same-dropout", card_cases.__file__, group, "split"]
+        split = [*COMMAND, "run", "-n", str(ranks), card_cases.__file__, group, "split"]
         environment = {**on_real_cards(ranks), "ABREAST_CHECK_MIRRORS": "1"}
         with subprocess.Popen([sys.executable, card_cases.__file__, group, "plain"], cwd=folder):
             done = subprocess.run(split, cwd=folder, env=environment, capture_output=True, text=True)

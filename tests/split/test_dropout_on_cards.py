@@ -58,7 +58,7 @@ def has_run_all_rows(session):
 
 
 @pytest.mark.parametrize(
-    ("axis", "length", "seeks"), [(0, LONG, True), (1, LONG, True), (0, LONG + 1, False), (0, 8, False)]
+    ("axis", "length", "seeks"), [(0, LONG, True), (1, LONG, True), (0, LONG + 1, False), (0, 8, True)]
 )
 def test_a_device_seeks_to_its_rows_of_a_large_mask(on_three_cards, axis, length, seeks):
     with mock.patch.object(dropout_kernels, "_MOST_DRAWN", 8 * LONG):
@@ -67,7 +67,7 @@ def test_a_device_seeks_to_its_rows_of_a_large_mask(on_three_cards, axis, length
 
 
 def test_a_kernel_that_numbers_its_elements_otherwise_draws_whole_masks(on_three_cards):
-    with mock.patch.object(dropout_kernels._Rounds, "of", lambda like: dropout_kernels._Rounds(1024, 4096)):
+    with mock.patch.object(dropout_kernels.Rounds, "of", lambda like: dropout_kernels.Rounds(1024, 4096)):
         session = compare(on_three_cards, F.dropout, [torch.randn(7, 4096)], split)
     assert list(session.seekable_kernels.values()) == [False] and not session.gathered
 

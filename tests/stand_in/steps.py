@@ -1,6 +1,7 @@
 """Steps that are counted on the stand-in. Run as a script, this prints all counts, so one job serves many tests."""
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -11,9 +12,13 @@ import step_time
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import abreast
+from abreast._ops.dropout_kernels import mask_bands
+from abreast._ops.generators import GraphSeeks, default_generator
 from abreast._split.session import Session
+from abreast._split.tally import Reason
 from stand_in.counts import counting
 
 SCENARIOS = {}
@@ -29,12 +34,14 @@ def steady(step, model):
         step()
     tally = Session.current.tally
     gathers, split, whole = tally.gathers.total(), tally.split_work, tally.whole_total
+    earlier = tally.whole_work.copy()
     with counting() as counts:
         step()
     return {
         **vars(counts),
         "weight_bytes": sum(each.nbytes for each in model.parameters()),
         "gathers": tally.gathers.total() - gathers,
+        "has_run_all_rows": any(why.reason is Reason.ALL_ROWS for _, why in tally.whole_work - earlier),
         "is_split": tally.split_work > split and tally.whole_total - whole <= (tally.split_work - split) / 100,
     }
 
@@ -106,6 +113,39 @@ def recurrent_decoders():
 def packed_sequences():
     model, x = nn.LSTM(256, 256, 2, dropout=0.1), torch.zeros(5, 4, 256).cuda()
     return training(model, lambda: model(nn.utils.rnn.pack_padded_sequence(x, [5, 4, 2, 1]))[0].data.square().mean())
+
+
+@scenario
+def offsets_after_dropout():
+    """How far each kind moves the generator: on whole tensors, on split ones, and in the replay of a CUDA graph."""
+    generator = default_generator(card := torch.device("cuda", 0))
+    layer, x = nn.Linear(1024, 1024).cuda().half(), torch.zeros(8, 1001, 1024).cuda().half()
+    kinds = {"dropout": F.dropout}
+    for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION):
+        kinds[backend.name] = functools.partial(attend_with_dropout, backend)
+
+    def moved_by(work):
+        before = generator.get_offset()
+        work()
+        return generator.get_offset() - before
+
+    moves = {name: [moved_by(lambda y=y, f=kind: f(y)) for y in (x, layer(x))] for name, kind in kinds.items()}
+
+    def second_half():
+        mask_bands(x, 0.5, "seek", x.shape, x.stride(), 0, x.numel(), x.numel() // 2, x.numel())
+        torch.rand(3, device=card)
+
+    seeks, graph = GraphSeeks(card), torch.cuda.CUDAGraph()
+    rehearsed = moved_by(lambda: seeks.rehearse(second_half))
+    seeks.capture(graph, second_half)
+    moves["graph"] = [rehearsed, moved_by(lambda: seeks.replay(graph))]
+    return {"moves": moves, "seekable": list(Session.current.seekable_kernels.values())}
+
+
+def attend_with_dropout(backend, x):
+    heads = x.unflatten(2, (16, 64)).transpose(1, 2)
+    with sdpa_kernel(backend):
+        return F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.1)
 
 
 @scenario

@@ -17,8 +17,8 @@ def job(tmp_path_factory):
     return outcome
 
 
-def assert_weights_stay_put(counts):
-    assert counts["is_split"] and not counts["gathers"]
+def assert_weights_stay_put(counts, *, has_cudnns_dropout=False):
+    assert counts["has_run_all_rows" if has_cudnns_dropout else "is_split"] and not counts["gathers"]
     assert counts["broadcast_bytes"] < counts["weight_bytes"] / 100
 
 
@@ -43,11 +43,17 @@ def test_weights_that_reach_their_layer_changed_stay_put(job, name):
 @pytest.mark.parametrize("dropout", [0, 0.1])
 @pytest.mark.parametrize("under_autocast", [False, True])
 def test_cudnns_recurrent_kernels_leave_their_weights_mirrored(job, dropout, under_autocast):
-    assert_weights_stay_put(job.answer["recurrent_decoders"][f"{dropout} {under_autocast}"])
+    assert_weights_stay_put(job.answer["recurrent_decoders"][f"{dropout} {under_autocast}"], has_cudnns_dropout=dropout)
 
 
 def test_they_do_so_on_packed_sequences_too(job):
-    assert_weights_stay_put(job.answer["packed_sequences"])
+    assert_weights_stay_put(job.answer["packed_sequences"], has_cudnns_dropout=True)
+
+
+def test_dropout_in_parts_leaves_the_generator_where_torchs_kernels_do(job):
+    answer = job.answer["offsets_after_dropout"]
+    assert all(first == second > 0 for first, second in answer["moves"].values()), answer
+    assert answer["seekable"].count(True) >= 3
 
 
 def test_followers_do_not_repeat_warnings(job):

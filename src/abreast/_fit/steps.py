@@ -103,12 +103,9 @@ class Steps(Graph):
             raise
         for leaf in leaves.values():
             if isinstance(gradient := leaf.grad, DeferredTensor) and not gradient.requires_grad:
-                before, plain = set_aside.behind(leaf), settled(gradient)
-                leaf.grad = plain.detach() if before is None else before.copy_(plain)
-                if before is not None:
-                    gradient.data = before  # a hook may have kept it
+                set_aside.make_plain(leaf, settled(gradient).detach())
         del leaves, set_aside
-        gradient = plain = None
+        gradient = None
         self._check_optimizer()
         self._end(has_backward=True)
 

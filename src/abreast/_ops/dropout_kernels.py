@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from abreast._base.geometry import Window, reach_of
+from abreast._base.geometry import Window, is_dense, reach_of
 from abreast._ops.generators import default_generator, offset_of, restoring, seek
 from abreast._ops.operators import aten, own_operator
 
@@ -29,7 +29,8 @@ def drawing_ahead(card: torch.device, skipped: int, total: int, draw: Callable[[
     """Draw after `skipped` offsets, and leave the card's generator after `total`."""
     generator = default_generator(card)
     start = offset_of(generator)
-    seek(generator, start + skipped)
+    if skipped:
+        seek(generator, start + skipped)
     try:
         return draw()
     finally:
@@ -39,14 +40,14 @@ def drawing_ahead(card: torch.device, skipped: int, total: int, draw: Callable[[
 # The kernel of `torch.dropout`
 
 
-class _Rounds(NamedTuple):
+class Rounds(NamedTuple):
     """All of a card's threads draw together, in rounds. A mask can be entered where a round starts."""
 
     threads: int
     length: int  # of a round, in elements
 
     @classmethod
-    def of(cls, like: Tensor) -> "_Rounds":
+    def of(cls, like: Tensor) -> "Rounds":
         card = torch.cuda.get_device_properties(like.device)
         threads = card.multi_processor_count * card.max_threads_per_multi_processor
         return cls(threads, threads * max(OFFSET_STEP, _VECTOR_BYTES // like.itemsize))
@@ -55,9 +56,14 @@ class _Rounds(NamedTuple):
         """Return these elements of a flat mask. The generator is left after `skips_to` of them."""
         first = start - start % self.length
         blank = _blank(like, Window((_rounded_up(stop - first, _ALIGNMENT),), (1,)))
-        total = _rounded_up(skips_to, OFFSET_STEP * self.threads) // self.threads
-        mask = drawing_ahead(like.device, first // self.threads, total, functools.partial(_fused_mask, blank, p))
-        return mask[start - first : stop - first]
+        draw = functools.partial(_fused_mask, blank, p)
+        return drawing_ahead(like.device, first // self.threads, self.offsets(skips_to), draw)[
+            start - first : stop - first
+        ]
+
+    def offsets(self, elements: int) -> int:
+        """How far a mask of this length moves the generator."""
+        return _rounded_up(elements, OFFSET_STEP * self.threads) // self.threads
 
 
 def _rounded_up(number: int, step: int) -> int:
@@ -74,21 +80,25 @@ def _fused_mask(blank: Tensor, p: float) -> Tensor:
     return mask
 
 
-def is_worth_seeking(like: Tensor, window: Window) -> bool:
-    """Whether a dense tensor on a card is large enough, and takes the kernel that `_Rounds` describes."""
-    length = prod(window.size)
-    return not length % _ALIGNMENT and not window.offset % _ALIGNMENT and length > 2 * _Rounds.of(like).length
+def goes_by_rounds(window: Window) -> bool:
+    """Whether a tensor on a card takes the kernel that `Rounds` describes."""
+    is_aligned = not prod(window.size) % _ALIGNMENT and not window.offset % _ALIGNMENT
+    return is_aligned and is_dense(window.size, window.stride)
 
 
 def can_seek_in_dropout(like: Tensor) -> bool:
-    """Try whether a later stretch of a mask comes out as in the whole, on this tensor's card and in its type."""
-    rounds, generator = _Rounds.of(like), default_generator(like.device)
-    start, stop = 2 * rounds.length + 5, 3 * rounds.length + _ALIGNMENT
+    """Try whether stretches of a mask come out as in the whole, on this tensor's card and in its type."""
+    rounds, generator = Rounds.of(like), default_generator(like.device)
+    length = 2 * rounds.length + _ALIGNMENT
     with restoring(generator):
-        whole, end = _fused_mask(_blank(like, Window((stop,), (1,))), 0.5), generator.get_offset()
-    with restoring(generator):
-        part = rounds.stretch(like, 0.5, start, stop, stop)
-        return generator.get_offset() == end and torch.equal(part, whole[start:])
+        whole, end = _fused_mask(_blank(like, Window((length,), (1,))), 0.5), generator.get_offset()
+
+    def agrees(start: int, stop: int) -> bool:
+        with restoring(generator):
+            part = rounds.stretch(like, 0.5, start, stop, length)
+            return generator.get_offset() == end and torch.equal(part, whole[start:stop])
+
+    return agrees(0, 1000) and agrees(rounds.length + 5, length)
 
 
 @own_operator(
@@ -119,7 +129,7 @@ def mask_bands(
         blank = _blank(bands if like.is_cpu else like, window) if kernel == "bernoulli" else _blank(like, window)
         whole = blank.bernoulli_(p) if kernel == "bernoulli" else _fused_mask(blank, p)
         return bands.copy_(whole.as_strided(bands.shape, (period, 1), whole.storage_offset() + start)).view(-1)
-    rounds, step = _Rounds.of(like), max(_MOST_DRAWN // period, 1)
+    rounds, step = Rounds.of(like), max(_MOST_DRAWN // period, 1)
     for first in range(0, periods, step):
         some, is_last = bands[first : first + step], first + step >= periods
         ends = first * period + start, (first + len(some) - 1) * period + stop

@@ -18,8 +18,10 @@ T = TypeVar("T")
 def default_generator(device: torch.device) -> Generator:
     if device.type != "cuda":
         return torch.default_generator
-    current = torch.cuda.current_device()  # which also makes the generators
-    return torch.cuda.default_generators[current if device.index is None else device.index]
+    if device.index is None or not torch.cuda.default_generators:
+        current = torch.cuda.current_device()  # which also makes the generators
+        return torch.cuda.default_generators[current if device.index is None else device.index]
+    return torch.cuda.default_generators[device.index]
 
 
 def unnoticed(generator: Generator) -> Generator:

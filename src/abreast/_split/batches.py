@@ -35,6 +35,7 @@ from abreast._split.storage import RowStorage
 from abreast._split.tensor import can_be_split, is_split, wrap
 from abreast._torch import loaders
 from abreast._torch.holders import is_only_holder
+from abreast._torch.modes import no_function_modes
 
 if TYPE_CHECKING:
     from abreast._split.session import Session
@@ -89,7 +90,12 @@ class Batches:
 
     def move(self, op: Any, batch: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         """Handles `to`. Each card takes its own rows of a batch, and the lead's card then gathers them."""
-        stock, helper = _torch.passing_on(op), extension_for(self._followers)
+        helper = extension_for(self._followers)
+
+        def stock(*args: Any, **kwargs: Any) -> Any:
+            with no_function_modes(), _torch.not_intercepting():  # they have had their turn, or C++ is the caller
+                return op(*args, **kwargs)
+
         if batch not in self._handed:
             if helper is not None and (batch.requires_grad or not batch.is_cpu or batch.nbytes < LEAST_BYTES):
                 helper.learn_entry(op, self._session, 0)  # calls like this one need not come here again

@@ -23,6 +23,7 @@ from abreast._ops.operators import Operator, operator_of
 from abreast._ops.rules.entries import ADDING_PRODUCTS, ENTRIES, WRITING_PRODUCTS, Entry, WeightUse, is_weight
 from abreast._split.axis_choice import Site
 from abreast._split.cut_copy import cut_copy
+from abreast._split.cut_inputs import note_original
 from abreast._split.plans.operands import Place
 from abreast._split.plans.samples.attention import WITHIN_SAMPLES
 from abreast._split.plans.samples.recut import recut_both_ways
@@ -185,7 +186,7 @@ def cut_input(session: "Session", operator: Operator, weight_use: WeightUse, row
             x = cut_at(session, site, x, axis)
         if examples >= count:
             session.sites.note_batch(site)
-        session.cut_inputs.add(x, place.get(row))
+        note_original(x, place.get(row))
         place.put(row, x)
     for position, axis in weight_use.along:
         states = row[position]

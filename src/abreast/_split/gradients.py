@@ -260,12 +260,14 @@ class BackwardPasses:
                 continue
             before = set_aside.behind(leaf) if set_aside else None
             try:
-                if before is not None:
-                    leaf.grad = before.copy_(values(gradient, _WHY))
-                    gradient.data = before  # a hook may have kept it, or another thread be about to add to it
-                elif type(gradient.split_storage) is SumStorage or _is_weights_in_rows(leaf, gradient):
+                if (
+                    before is not None
+                    or type(gradient.split_storage) is SumStorage
+                    or _is_weights_in_rows(leaf, gradient)
+                ):
                     with _torch.beneath_autograd():  # which makes it no view
-                        leaf.grad = exposed(gradient, _WHY) if is_split(gradient) else values(gradient, _WHY)
+                        plain = exposed(gradient, _WHY) if is_split(gradient) else values(gradient, _WHY)
+                    set_aside.make_plain(leaf, plain)
             except Exception as error:  # as on one device, a backward that fails leaves only gradients that can be read
                 leaf.grad, failure = before, failure or error
         if self._buckets is not None:

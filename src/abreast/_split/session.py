@@ -5,7 +5,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, ClassVar
 
 import torch
@@ -23,7 +23,7 @@ from abreast._split.axis_choice import AxisChoices
 from abreast._split.counting import range_handlers
 from abreast._split.cuda_graphs import whole_in_cuda_graphs
 from abreast._split.cuda_streams import SideStreams
-from abreast._split.cut_inputs import CutInputs
+from abreast._split.cut_inputs import forget_originals, update_copies
 from abreast._split.entry import handlers
 from abreast._split.gradients import Gradients
 from abreast._split.kernels.installation import kernels_by_rules
@@ -59,7 +59,6 @@ class Session:
         self.tally = Tally()
         self.sites = AxisChoices()
         self.remote_storages: set[weakref.ref[Storage]] = set()
-        self.cut_inputs = CutInputs(notices_writes=devices.copies_wholes)
         self.side_streams = SideStreams()
         self.gradients = Gradients(devices, self._review_axes)
         self._stepped = SteppedWeights(devices.followers) if devices.followers else None
@@ -90,7 +89,6 @@ class Session:
         with (
             register_optimizer_step_pre_hook(self._before_step),
             around_apply(self._applying),
-            around_backward(self._backward),
             passing_entries(self.devices, [*entries, *(MEANS if self.devices.copies_wholes else ())]),
             repeating(self.devices.followers) if self.devices.followers else nullcontext(),
             wrapped(torch, save=around(self._save)) if self.devices.followers else nullcontext(),
@@ -103,15 +101,11 @@ class Session:
     def _save(self, stock: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         """Keep a spoiled model from replacing a sound checkpoint."""
         if (followers := self.devices.followers) is not None and followers.are_reachable and followers.stream.card:
-            torch.cuda.current_stream().synchronize()  # as saving would, during which a follower may be lost
+            with suppress(RuntimeError):  # the card itself has failed, and the script may be saving something else
+                torch.cuda.current_stream().synchronize()  # as saving would, during which a follower may be lost
             if followers.stream.has_spoiled_weights:
                 followers.stream.keep_watch()  # which raises
         stock(*args, **kwargs)
-
-    def _backward(self, run: Callable[[], Any]) -> Any:
-        if self.devices.are_reachable and not Capture.is_under_way and not _torch.is_faking():
-            self.cut_inputs.catch_up()
-        return on_behalf_of(threading.get_ident(), run)
 
     def _review_axes(self) -> None:
         self.sites.review(self.tally.split_work)
@@ -131,6 +125,11 @@ class Session:
             self._stepped.after_step(optimizer, self.gradients.passes.arrivals)
         else:
             self.devices.forget_copies(weight for group in optimizer.param_groups for weight in group["params"])
+
+
+def _backward(run: Callable[[], Any]) -> Any:
+    update_copies()
+    return on_behalf_of(threading.get_ident(), run)
 
 
 @contextmanager
@@ -158,5 +157,8 @@ def cutting(entries: Mapping[Any, Callable[..., Any]], *, copies_wholes: bool) -
         kernels_by_rules(),
         whole_in_cuda_graphs(),
         _torch.checking_one_hot(),
+        around_backward(_backward),
+        ExitStack() as stack,
     ):
+        stack.callback(forget_originals)
         yield

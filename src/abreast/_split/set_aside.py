@@ -38,3 +38,12 @@ class SetAside:
         """The plain gradient that `leaf.grad` stands in for, unless the script has replaced that."""
         before, stand_in = self._pairs.get(id(leaf), (None, None))
         return before if stand_in is leaf.grad else None
+
+    def make_plain(self, leaf: Tensor, values: Tensor) -> None:
+        """Replace a wrapper in `leaf.grad`, given a plain tensor that shares its memory."""
+        wrapper, before = leaf.grad, self.behind(leaf)
+        if wrapper is None or before is None or not is_only_holder(wrapper):  # its views must go on being the gradient
+            leaf.grad = values
+        else:
+            leaf.grad = before.copy_(values)  # which keeps the address, as a CUDA graph needs
+            wrapper.data = before  # a hook may have kept it, or another thread be about to add to it

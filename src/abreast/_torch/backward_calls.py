@@ -12,6 +12,7 @@ from abreast._base.patching import around, wrapped
 
 _C: Any = torch._C
 _CALLER = "abreast.caller"  # a key of the state that autograd hands to its threads
+_forget = getattr(_C, "_remove_obj_from_tls", None) or (lambda key: _C._stash_obj_in_tls(key, None))  # torch 2.11
 
 
 def around_backward(run: Callable[[Callable[[], Any]], Any]) -> AbstractContextManager[None]:
@@ -22,15 +23,19 @@ def around_backward(run: Callable[[Callable[[], Any]], Any]) -> AbstractContextM
 
 def calling_thread() -> int:
     """The thread for which this one runs a backward, or else this one."""
-    return int(_C._get_obj_in_tls(_CALLER)) if _C._is_key_in_tls(_CALLER) else threading.get_ident()
+    return _caller() or threading.get_ident()
+
+
+def _caller() -> int | None:
+    return _C._get_obj_in_tls(_CALLER) if _C._is_key_in_tls(_CALLER) else None
 
 
 def on_behalf_of(thread: int, call: Callable[[], Any]) -> Any:
     """Make `calling_thread` give this thread during a call, unless the call is made within such another."""
-    if _C._is_key_in_tls(_CALLER):
+    if _caller():
         return call()
     try:
         _C._stash_obj_in_tls(_CALLER, thread)
         return call()
     finally:
-        _C._remove_obj_from_tls(_CALLER)
+        _forget(_CALLER)

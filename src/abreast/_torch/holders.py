@@ -13,7 +13,7 @@ from torch import Tensor
 def is_only_holder(tensor: Tensor, *, besides: int = 0) -> bool:
     """Whether no other tensor, and so no array or DLPack capsule either, shares this one's storage, `besides` some."""
     own = 2 + besides  # one is the storage's Python object's
-    return bool(torch._C._storage_Use_Count(storage_id(tensor.untyped_storage())) <= own)
+    return bool(torch._C._storage_Use_Count(storage_id(torch._C.TensorBase.untyped_storage(tensor))) <= own)
 
 
 def count_of_handles(tensor: Tensor) -> int:

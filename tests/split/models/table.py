@@ -4,12 +4,15 @@ import argparse
 import contextlib
 import fnmatch
 import functools
+import io
 import sys
 import warnings
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
@@ -87,6 +90,31 @@ def train(build, after_step=lambda: None):
         after_step()
     assert not all(map(torch.equal, start, model.parameters()))
     return plain(list(model.state_dict().values())), torch.tensor(losses)
+
+
+def losses_with_dropout(build, steps, checkpoint=None):
+    """Return the losses of so many steps with dropout after every layer that has weights, and a checkpoint."""
+    torch.manual_seed(0)
+    model, loss_of_batch = build()
+    for module in model.modules():
+        if isinstance(module, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d):
+            module.register_forward_hook(lambda module, inputs, output: F.dropout(output, 0.1))
+        for name in ("dropout", "attention_dropout", "p"):
+            if type(vars(module).get(name)) is float and (name != "p" or isinstance(module, nn.Dropout)):
+                setattr(module, name, 0.1)
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9), []
+    if checkpoint is not None:
+        weights, state, generator = torch.load(io.BytesIO(checkpoint))
+        model.load_state_dict(weights)
+        optimizer.load_state_dict(state)
+        torch.set_rng_state(generator)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        (loss := loss_of_batch()).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    torch.save([model.state_dict(), optimizer.state_dict(), torch.get_rng_state()], file := io.BytesIO())
+    return losses, file.getvalue()
 
 
 def parallelized(build):

@@ -6,7 +6,6 @@ not allow that, runs it on all rows, with zeros in place of the others'.
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -15,7 +14,7 @@ from torch import Tensor
 from abreast._base.geometry import Cut, own_rows, resized, without_repeats
 from abreast._comm.parcels import bytes_of
 from abreast._ops.dropout_kernels import drawing_ahead
-from abreast._ops.generators import default_generator, restoring, unnoticed
+from abreast._ops.generators import default_generator, restoring
 from abreast._split.plans.operands import Operand
 from abreast._split.plans.stand_ins import STAND_IN_ROWS, stand_in
 
@@ -25,15 +24,15 @@ Kernel = Callable[[list[Any]], Any]
 
 def generator_state(home: torch.device) -> bytes:
     state = default_generator(home).get_state()
-    return bytes(bytes_of(state))
+    return bytes(state.tolist() if home.type == "cuda" else bytes_of(state))  # a card's is 16 bytes, the CPU's 5,000
 
 
 def drawing_from(state: bytes, device: int, where: torch.device, draw: Callable[[], T]) -> T:
     """Only the first device moves the script's generator. The others may share it, and so leave it as it was."""
-    generator = default_generator(where)
-    with restoring(generator) if device else nullcontext():
-        if device:
-            unnoticed(generator).set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    if not device:
+        return draw()
+    with restoring(default_generator(where)) as generator:
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
         return draw()
 
 

@@ -12,13 +12,12 @@ from torch import Tensor
 from abreast._base.geometry import Bands, Window, is_dense
 from abreast._base.simulated import Simulated
 from abreast._ops import dropout_kernels as kernels
-from abreast._ops.operators import OWN_FUNCTIONS, Call, aten
+from abreast._ops.operators import OWN_FUNCTIONS, Call, aten, operator_of
 from abreast._ops.rules.notation import Axes
 from abreast._split.layout import Element, cut_layout
 from abreast._split.plans.choice import Choice, axis_of
 from abreast._split.plans.draws import AmongZeros, Masks, SeekToRows, drawing_from, generator_state
 from abreast._split.plans.operands import Plan, Signature
-from abreast._split.plans.recipes import LARGE_ELEMENTS
 from abreast._split.plans.routines import Rows
 from abreast._split.plans.rows import RowPlan
 from abreast._split.plans.whole import WholePlan
@@ -27,6 +26,8 @@ from abreast._split.tensor import parts_of, wrap
 
 if TYPE_CHECKING:
     from abreast._split.session import Session
+
+_FUSED = operator_of(aten.native_dropout.default).kernel
 
 
 def dropout_plan(signature: Signature, call: Call, axes: Axes, choice: Choice, otherwise: Plan) -> Plan:
@@ -112,11 +113,14 @@ class _MaskRoutine:
     input: Rows
     mask: Rows
     output: Rows | None
+    leads_offsets: int = 0  # of the whole, if the first device's rows are its start and need only the plain kernel
 
     def __call__(self, device: int, part: Tensor, p: float, state: bytes) -> list[Tensor]:
         return self.on_rows(device, self.input.of_part(part, device), p, state)
 
     def on_rows(self, device: int, x: Tensor, p: float, state: bytes) -> list[Tensor]:
+        if self.leads_offsets and not device and type(x) is Tensor:
+            return list(kernels.drawing_ahead(x.device, 0, self.leads_offsets, functools.partial(_FUSED, x, p, True)))
         # --fit must see the draw, to repeat it in place of keeping the mask. Virtual cards must see what is within.
         is_recorded = type(x) is not Tensor and Simulated.current is None
         bands, like = (kernels.mask_bands, x.new_empty(1)) if is_recorded else (OWN_FUNCTIONS[kernels.mask_bands], x)
@@ -146,11 +150,14 @@ class _MaskPlan:
         self._routine = _MaskRoutine(
             signature.operator.name, self._kernel_for(x), whole, mask.held_as, Rows(layout), Rows(mask), output
         )
+        own, is_at_start = layout.windows[0], mask.held_as.periods == 1 and whole.stride == dense.stride
+        if self._routine.kernel == "seek" and is_at_start and prod(own.size) and kernels.goes_by_rounds(own):
+            self._routine.leads_offsets = kernels.Rounds.of(x).offsets(x.numel())
 
     def _kernel_for(self, x: Tensor) -> str:
         if not self._is_fused:
             return "bernoulli"
-        if not (x.is_cuda and is_dense(x.shape, x.stride()) and kernels.is_worth_seeking(x, Window.of(x))):
+        if not (x.is_cuda and kernels.goes_by_rounds(Window.of(x))):
             return "fused"
         trial = functools.partial(kernels.can_seek_in_dropout, x)
         return "seek" if _can_seek(self._session, (aten.native_dropout, x.dtype), trial) else "fused"
@@ -170,9 +177,9 @@ class _MaskPlan:
         if devices.followers is None:
             made = on_held_devices()
         else:
-            row, is_large = [x.split_storage.remote, p, state], prod(x.shape) >= LARGE_ELEMENTS
+            row = [x.split_storage.remote, p, state]
             remotes, made = devices.followers.run(
-                self._routine, row, len(remotes), then=on_held_devices, names_line=is_large
+                self._routine, row, len(remotes), then=on_held_devices, names_line=False
             )
         results = []
         for layout, parts, remote in zip(self._layouts, map(list, zip(*made, strict=True)), remotes, strict=True):

@@ -113,7 +113,9 @@ class Instructor:
         for storage in written:
             storage.copy = None
         remotes = [storage.remote for storage in written]
-        return self._followers.run(self._routine, [row, state, function], self._results, remotes, own)
+        # Finding the line costs as much as a kernel, and one with masks has no recipe to spare it that.
+        given, names_line = [row, state, function], self._masks is None
+        return self._followers.run(self._routine, given, self._results, remotes, own, names_line=names_line)
 
     def run_first(self, given: Sequence[Any], state: bytes, keeps: Sequence[Step | None]) -> list[Remote]:
         """Once the lead's own kernel has shown what the results are like."""

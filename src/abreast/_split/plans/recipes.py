@@ -14,7 +14,7 @@ from abreast._ops.arithmetic import is_arithmetic
 from abreast._split.layout import Layout
 from abreast._split.plans.operands import Place, Signature
 
-LARGE_ELEMENTS = 1 << 22  # from which a result may well be what a device runs out of memory for
+_LARGE_ELEMENTS = 1 << 22
 
 # For a result that is neither rows nor a sum. It is given the held devices' results, and what the followers keep.
 Join = Callable[[Sequence[Any], Any], Any]
@@ -47,7 +47,7 @@ class RowRecipe(NamedTuple):
     def naming_line_if_likely_to_fail(self, signature: Signature) -> "RowRecipe":
         """Finding the line costs as much as launching a kernel, and plain arithmetic fails only for lack of memory."""
         layouts = [each for each in self.results if isinstance(each, Layout)]
-        is_large = any(prod(each.window.size) >= LARGE_ELEMENTS for each in layouts)
+        is_large = any(prod(each.window.size) >= _LARGE_ELEMENTS for each in layouts)
         is_safe = is_arithmetic(signature.operator, [each.dtype for each in signature.operands])
         return self._replace(names_line=is_large or not is_safe)
 
