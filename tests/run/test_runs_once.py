@@ -121,7 +121,16 @@ def test_next_to_nothing_of_the_standard_library_is_patched(tmp_path):
         print(*sorted(name for name, value in attributes if id(value) in ours))
     """
     # They let threads cut, give C++ extensions whole tensors, and keep signals' handlers out of operators.
-    assert run_script(tmp_path, source).stdout.split() == ["_profile_hook", "exec_module", "getsignal", "signal"]
+    assert run_script(tmp_path, source).stdout.split() == [
+        "_profile_hook",
+        "exec_module",
+        "getsignal",
+        "signal",
+        "wait",
+        "wait3",
+        "wait4",
+        "waitpid",
+    ]
 
 
 def test_what_cpu_brings_from_a_card_is_an_ordinary_tensor(tmp_path):

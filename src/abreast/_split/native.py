@@ -101,7 +101,8 @@ def _sharing_memory(stock: Callable[..., Any]) -> Any:
     @functools.wraps(stock)
     def construct(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         def plain(tensor: WrapperTensor) -> Tensor:
-            return seeing_cards(tensor._plain_alias)(Why(cls.__name__, Reason.LEAVES_TORCH)).detach()
+            alias: Tensor = seeing_cards(tensor._plain_alias)(Why(cls.__name__, Reason.LEAVES_TORCH))
+            return alias.detach()
 
         args, kwargs = _torch.tree_map_only(WrapperTensor, plain, (args, kwargs))
         return stock(cls, *args, **kwargs)

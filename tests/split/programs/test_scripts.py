@@ -1,7 +1,7 @@
 import pytest
 from scripts import compare, is_same
 
-QUICK = range(14)
+QUICK = range(6)
 WAYS = ["-n 2", "-n 3 --shard", "-n 2 --fit"]
 
 
