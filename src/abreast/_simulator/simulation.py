@@ -90,10 +90,6 @@ class _Simulation:
             return call()
         return on_backward_thread(self.machine, call)
 
-    def seeing_cards(self, call: Callable[[], Any]) -> Any:
-        with _torch.with_function_modes():  # a handler may have passed its operator on without them
-            return self.calls.in_callback(call)
-
     def on_card_of(self, gradients: Sequence[Any], call: Callable[[], Any]) -> Any:
         places = map(self.machine.place_of, tensors_in(gradients))
         return self.machine.on_card(next((each for each in places if each != CPU), self.machine.thread.card), call)
@@ -161,5 +157,5 @@ def running(machine: Machine) -> Iterator[Machine]:
         stack.enter_context(simulation.on_this_thread())
         stack.enter_context(simulation.in_finalizers())
         stack.enter_context(patched(machine, is_on=True))
-        stack.enter_context(Simulated(machine, simulation.seeing_cards).announced())
+        stack.enter_context(Simulated(machine, simulation.calls.in_callback).announced())
         yield machine

@@ -33,9 +33,8 @@ from abreast._split.layout import Element, cut_layout
 from abreast._split.shortcuts import extension_for, passing_entries
 from abreast._split.storage import RowStorage
 from abreast._split.tensor import can_be_split, is_split, wrap
-from abreast._torch import loaders
+from abreast._torch import loaders, redispatching
 from abreast._torch.holders import is_only_holder
-from abreast._torch.modes import no_function_modes
 
 if TYPE_CHECKING:
     from abreast._split.session import Session
@@ -88,25 +87,17 @@ class Batches:
             is_same = (address, Window.of(batch), batch.dtype) == (_torch.address_of(handover.mapping), *handover[2:4])
             return handover if is_same and not was_written(address, batch.nbytes) else None
 
-    def move(self, op: Any, batch: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    def move(self, op: Any, keys: Any, batch: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         """Handles `to`. Each card takes its own rows of a batch, and the lead's card then gathers them."""
+        if batch in self._handed and _is_upload(Call(operator_of(op), (batch, *args), kwargs)):
+            with ORDER, _torch.without_subclass_functions(), _torch.not_intercepting():
+                if (rows := seeing_cards(self._as_split)(batch)) is not None:
+                    moved = op(rows, *args, **kwargs)
+                    return seeing_cards(self._gathered)(moved) if is_split(moved) else moved
         helper = extension_for(self._followers)
-
-        def stock(*args: Any, **kwargs: Any) -> Any:
-            with no_function_modes(), _torch.not_intercepting():  # they have had their turn, or C++ is the caller
-                return op(*args, **kwargs)
-
-        if batch not in self._handed:
-            if helper is not None and (batch.requires_grad or not batch.is_cpu or batch.nbytes < LEAST_BYTES):
-                helper.learn_entry(op, self._session, 0)  # calls like this one need not come here again
-            return stock(batch, *args, **kwargs)
-        device = Call(operator_of(op), (batch, *args), kwargs).device
-        device = device if Simulated.current is None else Simulated.current.cards.destination(device)
-        is_upload = device is not None and device.type == "cuda" and not batch.requires_grad and not is_traced()
-        with ORDER, _torch.without_subclass_functions():
-            rows = seeing_cards(self._as_split)(batch) if is_upload else None
-            moved = stock(batch if rows is None else rows, *args, **kwargs)
-            return seeing_cards(self._gathered)(moved) if is_split(moved) else moved
+        if helper is not None and (batch.requires_grad or not batch.is_cpu or batch.nbytes < LEAST_BYTES):
+            helper.learn_entry(op, self._session, 0)  # calls like this one need not come here again
+        return redispatching.going_on(_torch.ENTRY_KEY_NAME, op)(keys, batch, *args, **kwargs)
 
     def _as_split(self, batch: Tensor) -> Tensor | None:
         if (handover := self._unwritten(batch)) is None:
@@ -182,6 +173,11 @@ class Batches:
         )
 
 
+def _is_upload(call: Call) -> bool:
+    device = call.device if Simulated.current is None else Simulated.current.cards.destination(call.device)
+    return device is not None and device.type == "cuda" and not call.self.requires_grad and not is_traced()
+
+
 def _path_of(descriptor: int) -> str:
     return f"/proc/{os.getpid()}/fd/{descriptor}"
 
@@ -238,7 +234,7 @@ def handing_over_batches(session: "Session", followers: Followers, *, has_cards:
 
     with (
         closing(batches),
-        _torch.intercepting({op: functools.partial(batches.move, op) for op in moves}),
+        redispatching.handling(_torch.ENTRY_KEY_NAME, {op: functools.partial(batches.move, op) for op in moves}),
         passing_entries(followers, moves),
         patched(followers.mirrors, rows_at_hand=batches.followers_rows),
         wrapped(loaders.LoaderIterator, __next__=handing_out),

@@ -276,8 +276,8 @@ def forward_clock() -> int:
 # Intercepting chosen operators. A dispatch mode would cost every operator a trip to Python. This dispatch key
 # lies above autocast and autograd and has no use in torch, so every other operator falls through it in C++.
 
-_KEY_NAME = "TESTING_ONLY_GenericMode"
-_KEY = _C._parse_dispatch_key(_KEY_NAME)
+ENTRY_KEY_NAME = "TESTING_ONLY_GenericMode"
+_KEY = _C._parse_dispatch_key(ENTRY_KEY_NAME)
 _KEY_SET = _C.DispatchKeySet(_KEY)
 # Its neighbour serves the operators that followers repeat, which a handler at the first key may itself call.
 REPEAT_KEY_NAME = "TESTING_ONLY_GenericWrapper"
@@ -289,7 +289,7 @@ _REPEAT_KEY_SET = _C.DispatchKeySet(_REPEAT_KEY)
 def _fall_through() -> torch.library.Library:
     """It is never removed: a thread that was left with the key, and without this, could run no operator."""
     library = torch.library.Library("_", "IMPL")
-    for name in (_KEY_NAME, REPEAT_KEY_NAME):
+    for name in (ENTRY_KEY_NAME, REPEAT_KEY_NAME):
         library.fallback(torch.library.fallthrough_kernel, name)
     return library
 
@@ -315,7 +315,7 @@ def intercept_on_this_thread() -> None:
 
 
 @contextmanager
-def intercepting_also(op: OpOverload, handler: Callable[..., Any], *, key: str = _KEY_NAME) -> Iterator[None]:
+def intercepting_also(op: OpOverload, handler: Callable[..., Any], *, key: str = ENTRY_KEY_NAME) -> Iterator[None]:
     """Within `intercepting`: the same for an operator of any namespace."""
     library = torch.library.Library(op.namespace, "IMPL")
     try:

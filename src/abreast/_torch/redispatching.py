@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._torch import REPEAT_KEY_NAME, OpOverload, is_dispatched
+from abreast._torch import ENTRY_KEY_NAME, REPEAT_KEY_NAME, OpOverload, is_dispatched
 
 _C: Any = torch._C
 _Key = _C.DispatchKey
 
 LAST_KEY_NAME = "BackendSelect"  # every call passes it just before its kernel, on any thread and in any mode
 _BENEATH = {
-    name: _C._dispatch_keyset_full_after(_C._parse_dispatch_key(name)) for name in (REPEAT_KEY_NAME, LAST_KEY_NAME)
+    name: _C._dispatch_keyset_full_after(_C._parse_dispatch_key(name))
+    for name in (ENTRY_KEY_NAME, REPEAT_KEY_NAME, LAST_KEY_NAME)
 }
 _AUTOCAST = [key for name, key in _Key.__members__.items() if name.startswith("Autocast")]
 
