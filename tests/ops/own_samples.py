@@ -105,6 +105,8 @@ OWN_SAMPLES = {
     "pending gradients": (_pending_gradients, (5, 4), (3, 4)),
     "half sum": (lambda x: x.detach().half().sum(), (5, 4)),
     "draws": (lambda x: (torch.rand_like(x), torch.bernoulli(x.detach(), 0.3), x.detach().clone().random_(9)), (5, 4)),
+    "masks": (lambda x: (F.dropout(x, 0.3), x.detach().clone()[:, :3].bernoulli_(0.3)), (5, 4)),
+    "dropout of all": (lambda x: aten.native_dropout(x.detach(), 1.0, True), (5, 4)),
     "native dropout": (lambda x: (aten.native_dropout(x, 0.3, True), aten.native_dropout(x, 0.3, False)), (5, 4)),
     "like": (lambda x, y: (x.new_full([5, 2], 3), aten.copy(x, y), x.clone().zero_()), (5, 4), (5, 4)),
     "whole numbers": (

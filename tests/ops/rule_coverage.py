@@ -5,9 +5,10 @@ import contextlib
 import torch
 
 from abreast._base.patching import patched
-from abreast._ops.operators import operator_of
+from abreast._ops.operators import aten, operator_of
 from abreast._ops.rules.linear import LINEAR
 from abreast._ops.rules.notation import COMPOSITIONS, RULES
+from abreast._split.plans.dropout import _MaskRoutine
 from abreast._split.plans.rows import RowPlan
 from abreast._split.plans.sums import SumPlan
 from abreast._split.tally import Reason, Tally
@@ -49,6 +50,12 @@ def noting_rules(ran, missing=None):
         _note("rule", plan._signature.operator)
         return results
 
+    run_masks = _MaskRoutine.on_rows
+
+    def masks(routine, *arguments):
+        _note("rule", operator_of(aten.native_dropout.default if routine.output else aten.bernoulli_.float))
+        return run_masks(routine, *arguments)
+
     def terms(plan, *arguments):
         _note("linear", plan._signature.operator)
         return local_terms(plan, *arguments)
@@ -60,7 +67,12 @@ def noting_rules(ran, missing=None):
 
     _seen.append(ran)
     try:
-        with patched(RowPlan, _run=rows), patched(SumPlan, _local=terms), patched(Tally, gathered=gather):
+        with (
+            patched(RowPlan, _run=rows),
+            patched(SumPlan, _local=terms),
+            patched(Tally, gathered=gather),
+            patched(_MaskRoutine, on_rows=masks),
+        ):
             yield
     finally:
         _seen.pop()

@@ -10,6 +10,7 @@ import pytest
 import torch
 from support import assert_same, leading, run_script
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from abreast._base.order import ORDER
 from abreast._fit.budget import Fit
@@ -224,6 +225,15 @@ def test_an_error_that_fit_has_put_off_is_raised_once():
                 skipped.append((step, error))  # whose traceback holds the step's tensors
     assert [step for step, _ in skipped] == [1]
     assert_same(model.weight.grad, torch.autograd.grad(model(x, 1).sum(), model.weight)[0])
+
+
+def test_a_fitted_recomputation_saves_what_its_plain_forward_did():
+    block, x = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh()).eval(), torch.randn(6, 8)
+    expected = torch.autograd.grad(block(x).sum(), list(block.parameters()))
+    loss = checkpoint(block, x, use_reentrant=False).sum()
+    with Fitter(Fit(2**33), tell=lambda text: None).active():
+        loss.backward()
+    assert_same(gradients(block), list(expected))
 
 
 @pytest.mark.parametrize("is_on", [False, True])

@@ -227,6 +227,8 @@ def describe(
         # The CPU keeps statistics in the type of the parameters, and meta kernels follow CUDA.
         like = Element(tensors[min(1, len(tensors) - 1)].dtype, device)
         results[1:] = [each._replace(element=like) for each in results[1:]]
+    if operator.packet is aten.native_batch_norm and device.type == "cpu" and not Call(operator, args, kwargs).training:
+        results[1:] = [each._replace(window=Window((0,), (1,))) for each in results[1:]]  # and there it keeps none
     call = descriptions.describe(operator.op, args, kwargs, form, card).call
     is_made = [True] if writes_first else [isinstance(each, Made) for each in leaves(form)]
     labelling = labelling_of(operator, args, kwargs, is_made)

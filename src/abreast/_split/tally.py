@@ -62,7 +62,7 @@ _ADVICE = {
     Reason.UNDER_FIT: "Leave out that flag, and use activation checkpointing.",
     Reason.CAPTURED: "Turn the script's CUDA graphs off.",
     Reason.LEAVES_TORCH: "Reduce them first, or read them less often.",
-    Reason.LEAVES_CARD: "Reduce it on the card first, or read it less often.",
+    Reason.LEAVES_CARD: "Reduce it first, or read it less often.",
     Reason.NOT_SENT: "Define it in a module that they can import.",
     Reason.ASKED: "Ask for smaller tensors, or less often.",
     Reason.GRADIENT: "Leave it, as it stands in for an all-reduce.",

@@ -22,7 +22,7 @@ def compare(folder, ranks, *arguments):
     assert float(headline.split()[1].rstrip("%")) > 99
     # The picture is the one thing that is gathered.
     assert len(gathers) == 1
-    assert "Tensor.numpy" in gathers[0]
+    assert "Tensor.cpu" in gathers[0]
     assert "in 1 gather:" in gathers[0]
 
 

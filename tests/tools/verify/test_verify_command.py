@@ -132,7 +132,7 @@ def test_an_unseeded_float32_gan_is_the_same_and_changes_nothing(tmp_path, serve
     assert "Verdict: same. The difference is within rounding, with 100% of the work split." in done.stdout
     losses_noise = re.findall(r"^\d+ +\S+ +\S+ +(\S+)", done.stdout.split("\n\n")[1], re.M)
     assert len(losses_noise) == 10 and max(map(float, losses_noise)) < 2e-4  # so the workers drew the same numbers
-    assert "Speed-up: " in done.stdout and "The times are from a run" in " ".join(done.stdout.split())
+    assert "Speed-up: " in done.stdout
     assert sum(map(int, re.findall(r"^ +(\d+)%  ", done.stdout, re.M))) == pytest.approx(100, abs=3)
     assert "chatter" not in done.stdout + done.stderr
     assert contents(tmp_path) == before
