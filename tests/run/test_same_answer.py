@@ -227,6 +227,19 @@ def test_an_error_that_fit_has_put_off_is_raised_once():
     assert_same(model.weight.grad, torch.autograd.grad(model(x, 1).sum(), model.weight)[0])
 
 
+def test_a_result_that_fit_can_no_longer_compute_fails_only_when_it_is_read():
+    model, x = nn.Linear(8, 8), torch.randn(6, 8)
+    model.weight.detach().numpy()  # after which no snapshot of it can be taken
+    with Fitter(Fit(2**33), tell=lambda text: None).active():
+        unread = model(x)
+        with torch.no_grad():
+            model.weight.mul_(2)
+        model(x).sum().backward()
+        assert_same(model.weight.grad, x.sum(0).expand(8, 8))
+        with pytest.raises(RuntimeError, match="whose weight has changed since"):
+            unread.tolist()
+
+
 def test_a_fitted_recomputation_saves_what_its_plain_forward_did():
     block, x = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh()).eval(), torch.randn(6, 8)
     expected = torch.autograd.grad(block(x).sum(), list(block.parameters()))

@@ -117,6 +117,7 @@ class Graph:
         self.cells: weakref.WeakSet[Cell] = weakref.WeakSet()  # that are not settled
         self._holding: weakref.WeakSet[Value] = weakref.WeakSet()  # some memory
         self._roots: weakref.WeakValueDictionary[int, Value] = weakref.WeakValueDictionary()  # by address
+        self._lent: weakref.WeakSet[Value] = weakref.WeakSet()  # that lie in a weight's own memory
         self._failed: weakref.WeakSet[Node] = weakref.WeakSet()
         self._schedules: OrderedDict[Hashable, tuple[Schedule, int, int]] = OrderedDict()
         self._ways: dict[int, list[Way]] = {}
@@ -149,7 +150,9 @@ class Graph:
         """What a plain tensor's storage holds now."""
         if self.room.is_traced or not can_snapshot(tensor):
             value = self.holding(tensor.as_strided((0,), (1,), 0))
-            value.lender = None if self.room.is_traced else (tensor, deferring.version_of(tensor))
+            if not self.room.is_traced:
+                value.lender = tensor, deferring.version_of(tensor)
+                self._lent.add(value)
             return value
         # A write moves the writer, so the address of a snapshot that lives always holds the same.
         if (known := self._roots.get(address := _torch.address_of(tensor))) is None:
@@ -159,11 +162,13 @@ class Graph:
     def live_values(self) -> list[Value]:
         """Return the recorded values that the script holds. One that cannot be computed waits until it is read."""
         live = [cell.value for cell in list(self.cells) if cell.value is not None and cell.value.node is not None]
-        if not self._failed:
+        overwritten = {value for value in self._lent if value.is_overwritten}
+        if not self._failed and not overwritten:
             return live
         spoiled = set(self._failed)
         for node in _Numbered((), live, stops_at_memory=True).nodes:
-            if any(value is not None and value.memory is None and value.node in spoiled for value in node.reads):
+            missing = (value.node for value in node.reads if value is not None and value.memory is None)
+            if not overwritten.isdisjoint(node.reads) or not spoiled.isdisjoint(missing):
                 spoiled.add(node)
         return [value for value in live if value.memory is not None or value.node not in spoiled]
 

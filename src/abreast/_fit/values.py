@@ -31,6 +31,10 @@ class Value:
         self.node, self.nbytes, self.memory = node, nbytes, memory
         self.lender: tuple[Tensor, int] | None = None  # a weight whose own memory this is, and its version
 
+    @property
+    def is_overwritten(self) -> bool:
+        return self.lender is not None and deferring.version_of(self.lender[0]) != self.lender[1]
+
 
 class Node:
     """A recorded call. It holds what it reads, and is held by what it makes."""
@@ -56,7 +60,7 @@ class Node:
 
     def run(self, work: Work, memories: list[Tensor]) -> list[Tensor]:
         for value in self.reads:
-            if value is not None and value.lender and deferring.version_of(value.lender[0]) != value.lender[1]:
+            if value is not None and value.is_overwritten:
                 raise UsageError(
                     f"{user_line()} needs a result of {self.line}, whose weight has changed since. It lies in a file's "
                     "memory, of which --fit keeps no copy: clone the weights after loading them."
