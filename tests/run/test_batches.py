@@ -64,6 +64,17 @@ def test_any_write_to_a_batch_reaches_the_followers(session, write):
     assert_same(before, IMAGES[:8] * LAYER.weight, 1e-6)
 
 
+@pytest.mark.parametrize("is_written", [False, True])
+def test_backward_sends_a_batch_only_if_it_was_written(session, is_written):
+    (images,), _ = DataLoader(TensorDataset(IMAGES), 8, num_workers=1)
+    loss, before = (layer := nn.Conv2d(1, 1, 1, bias=False))(images).mean(), session.devices.mirrors.sent_bytes
+    if is_written:
+        images.numpy()[:] += 1
+    loss.backward()
+    assert (session.devices.mirrors.sent_bytes - before > images.nbytes / 2) is is_written
+    assert_same(layer.weight.grad.sum(), images.mean(), 1e-4)
+
+
 def test_a_subclass_keeps_its_class_and_attributes(session):
     image = next(iter(DataLoader(TensorDataset(IMAGES), 8, num_workers=1, collate_fn=tagged)))["image"]
     assert type(image) is Tagged and image.tag == 8

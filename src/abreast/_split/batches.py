@@ -28,6 +28,7 @@ from abreast._base.simulated import Simulated, seeing_cards
 from abreast._comm.followers import Followers
 from abreast._comm.instructions import Remote
 from abreast._ops.operators import Call, aten, operator_of
+from abreast._split.axis_choice import Site
 from abreast._split.entry import is_traced
 from abreast._split.layout import Element, cut_layout
 from abreast._split.shortcuts import extension_for, passing_entries
@@ -91,7 +92,7 @@ class Batches:
         """Handles `to`. Each card takes its own rows of a batch, and the lead's card then gathers them."""
         if batch in self._handed and _is_upload(Call(operator_of(op), (batch, *args), kwargs)):
             with ORDER, _torch.without_subclass_functions(), _torch.not_intercepting():
-                if (rows := seeing_cards(self._as_split)(batch)) is not None:
+                if (rows := seeing_cards(self.as_split)(batch)) is not None:
                     moved = op(rows, *args, **kwargs)
                     return seeing_cards(self._gathered)(moved) if is_split(moved) else moved
         helper = extension_for(self._followers)
@@ -99,12 +100,16 @@ class Batches:
             helper.learn_entry(op, self._session, 0)  # calls like this one need not come here again
         return redispatching.going_on(_torch.ENTRY_KEY_NAME, op)(keys, batch, *args, **kwargs)
 
-    def _as_split(self, batch: Tensor) -> Tensor | None:
+    def is_unwritten(self, batch: Tensor) -> bool:
+        return self._unwritten(batch) is not None
+
+    def as_split(self, batch: Tensor, origin: Site | None = None) -> Tensor | None:
+        """Return a split tensor over the rows that the devices have of a batch, if they are current."""
         if (handover := self._unwritten(batch)) is None:
             return None
         layout = cut_layout(self._session, handover.window, Element.of(batch), 0, self._cut(batch))
         bands: Any = layout.held_as
-        return wrap(layout, RowStorage(self._session, [handover.own], self._arrived(handover), bands, None))
+        return wrap(layout, RowStorage(self._session, [handover.own], self._arrived(handover), bands, origin))
 
     def _gathered(self, moved: Any) -> Tensor:
         """Return an ordinary tensor, of which the followers keep their rows for its cut."""
@@ -234,6 +239,7 @@ def handing_over_batches(session: "Session", followers: Followers, *, has_cards:
 
     with (
         closing(batches),
+        patched(session, batches=batches),
         redispatching.handling(_torch.ENTRY_KEY_NAME, {op: functools.partial(batches.move, op) for op in moves}),
         passing_entries(followers, moves),
         patched(followers.mirrors, rows_at_hand=batches.followers_rows),

@@ -51,8 +51,14 @@ def update_copies() -> None:
                 continue
             if writes_to(original) != version:
                 torch.autograd.graph.increment_version(copy)
-            elif not record or copies.record_of(original) is not record:
+            elif not _is_unwritten(original, record, copy.split_layout.session.batches):
                 copy.data.copy_(original.data)
+
+
+def _is_unwritten(original: Tensor, record: copies.Record, batches: Any) -> bool:
+    if record:
+        return copies.record_of(original) is record
+    return batches is not None and bool(batches.is_unwritten(original))
 
 
 def _can_be_written(copy: Any) -> bool:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from abreast import _torch
 from abreast._base.geometry import Cut
+from abreast._base.order import ORDER
 from abreast._base.patching import patched
 from abreast._base.simulated import seeing_cards
 from abreast._base.trees import tensors_in
@@ -208,6 +209,10 @@ def is_traced() -> bool:
 
 
 def cut_at(session: "Session", site: Site, x: Tensor, axis: int) -> Tensor:
+    if session.batches is not None and not (axis or x.requires_grad):
+        with ORDER:
+            if (rows := session.batches.as_split(x, site)) is not None:
+                return rows
     return cut_copy(session, x, axis, Cut.even(x.shape[axis], session.devices.count), site)
 
 

@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -40,6 +40,9 @@ from abreast._split.wrapper import as_subclass, data_property
 from abreast._torch.backward_calls import around_backward, on_behalf_of
 from abreast._torch.functions import around_apply
 
+if TYPE_CHECKING:
+    from abreast._split.batches import Batches
+
 
 class _ThreadState(threading.local):
     ran_all_rows = False  # whether every device has run all rows of the call that this thread is handling
@@ -59,6 +62,7 @@ class Session:
         self.tally = Tally()
         self.sites = AxisChoices()
         self.remote_storages: set[weakref.ref[Storage]] = set()
+        self.batches: Batches | None = None  # those that a loader's workers have handed to the followers
         self.side_streams = SideStreams()
         self.gradients = Gradients(devices, self._review_axes)
         self._stepped = SteppedWeights(devices.followers) if devices.followers else None
