@@ -1,9 +1,13 @@
 """What abreast relies on in torch's private APIs. After an upgrade of torch, a failure here names the cause."""
 
+import sys
+import threading
+
 import torch
 from torch import nn
 
 from abreast import _torch
+from abreast._torch.backward_calls import calling_thread, on_behalf_of
 
 aten = torch.ops.aten
 
@@ -90,3 +94,12 @@ def test_a_view_knows_its_parameter():
     weight = nn.Parameter(torch.ones(2, 2))
     with torch.no_grad():
         assert _torch.view_base(weight.T) is weight is _torch.view_base(weight)
+
+
+def test_naming_the_caller_of_backward_costs_its_number_no_reference():
+    thread = int("123456789")
+    spares = [thread] * 100  # so that a loss of references fails the test, and not the process
+    before = sys.getrefcount(thread)
+    assert [on_behalf_of(thread, calling_thread) for _ in range(10)] == spares[:10]
+    assert sys.getrefcount(thread) >= before
+    assert calling_thread() == threading.get_ident()
