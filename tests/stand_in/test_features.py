@@ -77,12 +77,13 @@ def test_a_model_that_is_spread_from_plain_python(tmp_path, wrap):
     assert_split_in_step(python(tmp_path, write_script(tmp_path, COUNTED.format(change=wrap)), cards=3), 3)
 
 
-def test_a_pinned_loaders_rows_reach_each_card_with_no_wait_and_no_collective(tmp_path):
+def test_a_pinned_loaders_rows_reach_each_card_with_no_wait_and_the_lead_sends_none(tmp_path):
     change = "batches = torch.utils.data.DataLoader(torch.zeros(5 * 512, 1024), 512, num_workers=1, pin_memory=True)"
     outcome = run(tmp_path, COUNTED.format(change=change), "-n", 2)
     assert_split_in_step(outcome, 2)
     assert not outcome.answer["waits"]
-    assert not any(line.endswith(f" {256 * 1024 * 4}") for line in outcome.collectives[0])
+    rows = 256 * 1024 * 4  # the lead receives them once, since `cuda()` gives an ordinary tensor
+    assert [line for line in outcome.collectives[0] if line.endswith(f" {rows}")] == [f"receive 1 {rows}"] * 5
 
 
 def test_a_compiled_model_under_autocast_keeps_its_weights_mirrored(tmp_path):
