@@ -48,9 +48,12 @@ def operator_mode(mode: OperatorMode) -> Iterator[None]:
         _C._pop_torch_dispatch_stack(None)
 
 
-def with_subclass_dispatch() -> Any:
+@contextmanager
+def with_subclass_dispatch() -> Iterator[None]:
     """Undo the guard by which torch's constructors keep subclasses and dispatch modes out."""
-    return _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Python, False)
+    excluding, keys = _C._SetExcludeDispatchKeyGuard, _C.DispatchKey
+    with excluding(keys.Python, False), excluding(keys.PythonTLSSnapshot, False):
+        yield
 
 
 @contextmanager
