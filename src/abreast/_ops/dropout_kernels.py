@@ -48,14 +48,13 @@ class Rounds(NamedTuple):
 
     @classmethod
     def of(cls, like: Tensor) -> "Rounds":
-        card = torch.cuda.get_device_properties(like.device)
-        threads = card.multi_processor_count * card.max_threads_per_multi_processor
+        threads = threads_of(torch.cuda.get_device_properties(like.device))
         return cls(threads, threads * max(OFFSET_STEP, _VECTOR_BYTES // like.itemsize))
 
     def stretch(self, like: Tensor, p: float, start: int, stop: int, skips_to: int) -> Tensor:
         """Return these elements of a flat mask. The generator is left after `skips_to` of them."""
         first = start - start % self.length
-        blank = _blank(like, Window((_rounded_up(stop - first, _ALIGNMENT),), (1,)))
+        blank = _blank(like, Window((rounded_up(stop - first, _ALIGNMENT),), (1,)))
         draw = functools.partial(_fused_mask, blank, p)
         return drawing_ahead(like.device, first // self.threads, self.offsets(skips_to), draw)[
             start - first : stop - first
@@ -63,10 +62,15 @@ class Rounds(NamedTuple):
 
     def offsets(self, elements: int) -> int:
         """How far a mask of this length moves the generator."""
-        return _rounded_up(elements, OFFSET_STEP * self.threads) // self.threads
+        return rounded_up(elements, OFFSET_STEP * self.threads) // self.threads
 
 
-def _rounded_up(number: int, step: int) -> int:
+def threads_of(properties: Any) -> int:
+    """How many threads a card with these properties runs at once."""
+    return int(properties.multi_processor_count * properties.max_threads_per_multi_processor)
+
+
+def rounded_up(number: int, step: int) -> int:
     return -(-number // step) * step
 
 

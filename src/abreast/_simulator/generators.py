@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from abreast._base.patching import patched
-from abreast._ops.dropout_kernels import OFFSET_STEP
+from abreast._ops.dropout_kernels import OFFSET_STEP, rounded_up, threads_of
 from abreast._simulator.kernels.stand_ins import drawing
 from abreast._simulator.machine import CPU, Machine
 from abreast._torch import modes
@@ -60,7 +60,7 @@ class CardGenerator(_STOCK):
 
     def take_offsets(self, count: int) -> int:
         """Move on by so many. Returns a number for the seed and the first of them, which grows as the offset does."""
-        first, self._offset = self._offset, self._offset + -(-count // OFFSET_STEP) * OFFSET_STEP
+        first, self._offset = self._offset, self._offset + rounded_up(count, OFFSET_STEP)
         return (zlib.crc32(self._seed.to_bytes(8)) << 30) + first
 
     def graphsafe_get_state(self) -> Any:
@@ -138,8 +138,7 @@ class Generators:
         with self._lock, modes.no_dispatch_modes():
             if own is None:
                 return compute(args, kwargs)
-            card = self._machine.properties
-            drawing.threads = card.multi_processor_count * card.max_threads_per_multi_processor
+            drawing.threads = threads_of(self._machine.properties)
             drawing.take_offsets = own.take_offsets
             lent = torch.default_generator
             before = lent.get_state()

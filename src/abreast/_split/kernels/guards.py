@@ -8,6 +8,7 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._base.frames import user_line
+from abreast._ops.generators import default_generator
 from abreast._split.kernels.tapes import Tape
 from abreast._split.tensor import parts_of
 from abreast._torch import functions
@@ -48,7 +49,7 @@ def have_same_bits(one: Tensor, other: Tensor) -> bool:
 
 
 def _draws(home: torch.device) -> object:
-    on_card = torch.cuda.default_generators[home.index].get_offset() if home.type == "cuda" else None
+    on_card = default_generator(home).get_offset() if home.type == "cuda" else None
     return torch.default_generator.get_state().numpy().tobytes(), on_card
 
 
