@@ -22,7 +22,7 @@ from abreast._base.patching import around, shared, wrapped
 Handler = Callable[[int, FrameType | None], Any]
 
 _ENGINE = (
-    *(f"abreast.{package}" for package in ("_fit", "_split", "_comm", "_simulator", "_ops", "_torch")),
+    *(f"abreast.{package}" for package in ("_replay", "_fit", "_split", "_comm", "_simulator", "_ops", "_torch")),
     # What runs on the way to it, or with its modes off.
     *(f"torch.{module}" for module in ("_library", "_ops", "_tensor_str", "overrides", "utils._python_dispatch")),
 )

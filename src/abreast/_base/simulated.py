@@ -19,7 +19,10 @@ class VirtualCards(Protocol):
 class Simulated:
     current: ClassVar["Simulated | None"] = None
 
-    def __init__(self, cards: VirtualCards, in_callback: Callable[[Callable[[], Any]], Any]) -> None:
+    def __init__(
+        self, cards: VirtualCards, in_callback: Callable[[Callable[[], Any]], Any], pass_down: Callable[..., Any]
+    ) -> None:
+        self.pass_down = pass_down  # for a dispatch mode above the cards' own: see `Operators.pass_down`
         self.cards = cards
         self.in_callback = in_callback
         self.has_followers = False  # whether `parallelize` starts some, as it does on real cards

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 class Capture:
     is_under_way: ClassVar[bool] = False
+    has_been_scripts: ClassVar[bool] = False  # whether the script has ever captured a graph of its own
     cannot_begin: ClassVar = threading.Lock()  # held by a thread while it asks about events
 
     @classmethod

@@ -26,6 +26,7 @@ from abreast._comm.groups import Groups, padded
 from abreast._comm.instructions import Fault, Remote
 from abreast._comm.mirrors import Mirrors
 from abreast._comm.parcels import pickled, with_memory
+from abreast._comm.recording import TransferRecorder, fits_reply
 from abreast._comm.stream import Exchange, Stream, enter
 from abreast._comm.transfers import Joining, NarrowSum, Sharing, Sum, Swapping, Transfer, tensor_of
 from abreast._torch.settings import kernel_settings
@@ -59,7 +60,7 @@ class Followers(Devices):
         self.may_settings_have_changed = True
         self._settings: object = None  # as the followers were last told
         self._halfway: list[weakref.ref[NarrowSum]] = []
-        self._groups = groups
+        self.groups = groups
         self._process = os.getpid()
         self._environment = stream.crew.environment
         self._routines: weakref.WeakKeyDictionary[Routine | Pooling, Remote] = weakref.WeakKeyDictionary()
@@ -107,7 +108,7 @@ class Followers(Devices):
     def run_pooling(
         self, routine: Pooling, rows: Sequence[Sequence[Any]], followers_row: Sequence[Any], results: int
     ) -> tuple[list[list[Tensor]], Sequence[Remote]]:
-        if rows[0][0].is_cpu:
+        if rows[0][0].is_cpu and TransferRecorder.current is None:
             return self._pool_through_answers(routine, rows[0], followers_row, results)
         held: list[Remote] = []
         with ORDER:
@@ -136,9 +137,9 @@ class Followers(Devices):
     def _pool(self, routine: Pooling, row: Sequence[Any], call: tuple[Any, ...]) -> list[Tensor]:
         """The lead's own share. The followers hear of the call only once nothing can keep it from their all-gather."""
         own = routine.contribution(0, *row)
-        start, gathered = self._groups.gather_rows(self._contribution(own))
+        start, gathered = self.groups.gather_rows(self._contribution(own))
         form, started = (routine.length, str(routine.dtype)[6:], "cuda" if own.is_cuda else "cpu"), []  # type: ignore[var-annotated]
-        is_on_streams = self._groups.is_on_streams(gathered)
+        is_on_streams = self.groups.is_on_streams(gathered)
         enter(self.stream, (code.RUN_POOLING, *form, *call), start, started, is_on_streams)
         self.stream.wait_for(started, is_on_streams)
         self.stream.relied_on = self.stream.started_on_cards
@@ -237,8 +238,8 @@ class Followers(Devices):
     ) -> Sum | NarrowSum:
         term = self._contribution(parts[0])
         if summed_as(term.dtype) is not term.dtype:
-            return NarrowSum(self.stream, self._groups, term, remote, self.make)
-        return Sum(self.stream, self._groups, term, remote, self.keep_gradients or not of_gradients)
+            return NarrowSum(self.stream, self.groups, term, remote, self.make)
+        return Sum(self.stream, self.groups, term, remote, self.keep_gradients or not of_gradients)
 
     def start(self, total: Callable[[], Tensor]) -> None:
         assert isinstance(total, Sum | NarrowSum)
@@ -268,7 +269,7 @@ class Followers(Devices):
         instruction = code.GATHER, remote, longest, own.device.type
         if own.is_meta:
             return [own.new_empty(length) for length in lengths]
-        if own.is_cpu and longest <= code.MOST_REPLY_BYTES:
+        if own.is_cpu and fits_reply(longest):
             pieces = [own, *(tensor_of(each, own.dtype) for each in Exchange(self.stream, *instruction).wait())]
             if min(lengths) == longest:
                 return torch.stack(pieces)
@@ -279,8 +280,8 @@ class Followers(Devices):
         else:
             sent = padded(self._on_home_card(own), longest)
             rows = sent.new_empty(self.count, longest)
-            start = self._groups.gather(pieces := list(rows), sent)
-            Exchange(self.stream, *instruction, start=start, is_on_streams=self._groups.is_on_streams(sent)).wait()
+            start = self.groups.gather(pieces := list(rows), sent)
+            Exchange(self.stream, *instruction, start=start, is_on_streams=self.groups.is_on_streams(sent)).wait()
             if min(lengths) == longest:
                 return rows.to(own.device)
         return [piece[:length].to(own.device) for piece, length in zip(pieces, lengths, strict=True)]
@@ -288,14 +289,14 @@ class Followers(Devices):
     def all_to_all(
         self, parts: Sequence[Tensor], lengths: Sequence[Sequence[int]], remote: Remote | None = None
     ) -> tuple[list[Tensor], Remote | None]:
-        swapping = Swapping(self.stream, self._groups, self._contribution(parts[0]), remote, lengths)
+        swapping = Swapping(self.stream, self.groups, self._contribution(parts[0]), remote, lengths)
         return [swapping().to(parts[0].device)], swapping.remote
 
     def join_shares(self, share: Tensor, remote: Remote | None, longest: int) -> Joining:
-        return Joining(self.stream, self._groups, self._contribution(share), remote, longest).start()
+        return Joining(self.stream, self.groups, self._contribution(share), remote, longest).start()
 
     def share_sum(self, term: Tensor, remote: Remote | None) -> Sharing:
-        return Sharing(self.stream, self._groups, self._contribution(term), remote).start()
+        return Sharing(self.stream, self.groups, self._contribution(term), remote).start()
 
     def forget_copies(self, wholes: Any) -> None:
         if not self.keep_gradients:
@@ -347,7 +348,7 @@ class Followers(Devices):
             for name, value in os.environ.items()
             if name.startswith(_VARIABLES) and name != "NCCL_SOCKET_IFNAME" and value != self._environment.get(name)
         }
-        self.are_alike &= start_cards(self.stream, self._groups, card, variables)
+        self.are_alike &= start_cards(self.stream, self.groups, card, variables)
         self.stream.card = card
 
     def _refuse_forks(self) -> None:

@@ -9,7 +9,7 @@ import datetime
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,7 @@ from torch import Tensor
 from abreast._base.simulated import Simulated
 from abreast._comm.card_progress import CardProgress, key_of_progress
 from abreast._comm.parcels import bytes_of
+from abreast._comm.recording import TransferRecorder
 from abreast._torch import collectives
 
 SECONDS_TO_JOIN = 600
@@ -48,8 +49,11 @@ class StoreAddress(NamedTuple):
 
 
 class Groups:
+    of_follower: ClassVar["Groups"]  # in a follower's process
+
     def __init__(self, store: dist.Store, device: int, count: int, *, nccl: bool) -> None:
         self.nccl = nccl
+        self.destroy_graphs: Callable[[], None] = lambda: None  # NCCL cannot end while a CUDA graph holds its kernels
         self._store, self._device, self._count = store, device, count
         self._gloo = collectives.gloo_group(dist.PrefixStore("cpu", store), device, count, _PATIENCE)
         self._on_cards: Any = None
@@ -100,6 +104,11 @@ class Groups:
         """
         if not self.is_on_streams(total):
             return total
+        if TransferRecorder.current is not None:
+            return TransferRecorder.current.call_in_place(self._zero_if_aborted, total)
+        return self._zero_if_aborted(total)
+
+    def _zero_if_aborted(self, total: Tensor) -> Tensor:
         return total.masked_fill_(self._was_aborted.to(total.device, non_blocking=True), 0)
 
     def is_on_streams(self, tensor: Tensor) -> bool:
@@ -158,11 +167,13 @@ class Groups:
         """Free a card whose kernel waits for a follower that is gone."""
         if (on_cards := self._on_cards) is not None:
             self._abort_flag[0] = 1
+            self.destroy_graphs()
             on_cards.abort()
 
     def close_cards(self) -> None:
         on_cards, self._on_cards = self._on_cards, None
         if on_cards is not None:
+            self.destroy_graphs()
             on_cards.shutdown()
 
     def close(self) -> None:
@@ -174,12 +185,19 @@ class Groups:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._gloo, self._on_cards, self._store)))
         self._gloo = self._on_cards = None
 
-    def _of(self, tensor: Tensor) -> Any:
-        if not self.is_on_streams(tensor):
-            return self._gloo
+    def before_collective_on_card(self) -> None:
+        """Let a follower note how far its card has come. All the collectives of a replay count as one."""
         if self._progress is not None:
             self._progress.before_collective()
-        return self._on_cards
+
+    def group(self, *, is_on_streams: bool) -> Any:
+        return self._on_cards if is_on_streams else self._gloo
+
+    def _of(self, tensor: Tensor) -> Any:
+        if is_on_streams := self.is_on_streams(tensor):
+            self.before_collective_on_card()
+        group = self.group(is_on_streams=is_on_streams)
+        return group if TransferRecorder.current is None else TransferRecorder.current.watching(group)
 
 
 def _from_lead(options: Any) -> Any:

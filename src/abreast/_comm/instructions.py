@@ -16,7 +16,7 @@ from typing import NamedTuple
     RUN_POOLING,  # one with an all-gather in its middle. Nothing is answered.
     FILL,  # a piece of a CPU tensor, from the frame's payload
     CONNECT_CARDS,  # by a first collective
-    BROADCAST,  # a card's tensor
+    BROADCAST,  # a card's tensor, or any while a call is recorded
     SCATTER,  # each follower's own rows of one
     AWAIT,  # the collective that fills this number. Until then it runs beside the operators.
     CHECK,  # that a mirror has this checksum

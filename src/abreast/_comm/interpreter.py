@@ -24,6 +24,7 @@ from abreast._comm.groups import Groups, Start, padded
 from abreast._comm.instructions import Fault
 from abreast._comm.machine_advice import CardFacts
 from abreast._comm.parcels import bytes_of, checksum, with_memory
+from abreast._comm.recording import fits_reply
 from abreast._comm.ring import Reader, Writer
 from abreast._torch.modes import no_dispatch_modes
 from abreast._torch.settings import apply_kernel_settings
@@ -55,6 +56,7 @@ class Interpreter:
         self.table: dict[int, Any] = {}
         self._device, self._count, self._groups, self._replies = device, count, groups, replies
         self._open_card, self._in_manner = open_card, in_manner
+        Groups.of_follower = groups
         self._untold: list[Fault] = []
         self._pooled_zeros_for: Fault | None = None  # and so has left the lead's statistics incomplete
         self.unwritten: dict[int, Any] = {}  # what the latest routine failed to write to
@@ -163,11 +165,17 @@ class Interpreter:
             results = self._in_manner(manner, call) if manner else call()
             self.table.update(zip(made, results, strict=True))
         except _Spoiled as spoiled:
-            self.spoil(spoiled.fault, "", line, made, changed)
+            self._fail(routine, arguments, spoiled.fault, "", line, made, changed)
         except CollectiveFailed:
             raise
         except Exception as error:
-            self.spoil(error, getattr(routine, "name", "a copy"), line, made, changed)
+            self._fail(routine, arguments, error, getattr(routine, "name", "a copy"), line, made, changed)
+
+    def _fail(self, routine: Any, arguments: list[Any], *spoiling: Any) -> None:
+        """A routine with collectives of its own has `take_part`, which is given its first argument."""
+        fault = self.spoil(*spoiling)
+        if hasattr(routine, "take_part") and self._start(functools.partial(routine.take_part, arguments[0])):
+            self._pooled_zeros_for = self._pooled_zeros_for or fault
 
     def _run_pooling(self, length: int, dtype: str, device_type: str, *call: Any) -> None:
         has_gathered = False
@@ -190,10 +198,11 @@ class Interpreter:
             first_result = call[2][0]
             self._pooled_zeros_for = self._pooled_zeros_for or self.table[first_result]
 
-    def spoil(self, cause: Exception | Fault, doing: str, line: Any, made: list[int], changed: list[int]) -> None:
+    def spoil(self, cause: Exception | Fault, doing: str, line: Any, made: list[int], changed: list[int]) -> Fault:
         fault = cause if isinstance(cause, Fault) else self._fault(cause, doing, line)
         self.unwritten.update({number: self.table[number] for number in changed})
         self.table.update(dict.fromkeys([*made, *changed], fault))
+        return fault
 
     def _forgive(self, has_lead_failed: bool) -> None:
         """An operator that fails leaves what it was writing to usable, if the script knows."""
@@ -233,12 +242,12 @@ class Interpreter:
     def _connect_cards(self) -> None:
         self._groups.connect_cards(torch.device("cuda", torch.cuda.current_device()))
 
-    def _broadcast(self, number: int, dtype: str, length: int) -> None:
-        memory = self.table[number] = torch.empty(length, dtype=getattr(torch, dtype), device="cuda")
+    def _broadcast(self, number: int, dtype: str, length: int, device: str) -> None:
+        memory = self.table[number] = torch.empty(length, dtype=getattr(torch, dtype), device=device)
         self._begin(number, self._groups.broadcast(memory.view(torch.uint8)))
 
-    def _scatter(self, number: int, dtype: str, length: int, forms: list[Any]) -> None:
-        memory = torch.empty(length, dtype=getattr(torch, dtype), device="cuda")
+    def _scatter(self, number: int, dtype: str, length: int, device: str, forms: list[Any]) -> None:
+        memory = torch.empty(length, dtype=getattr(torch, dtype), device=device)
         self._begin(number, self._groups.scatter((), memory.view(torch.uint8)))
         self.table[number] = memory.as_strided(*forms[self._device - 1])
 
@@ -279,7 +288,7 @@ class Interpreter:
 
     def _sum(self, exchange: int, number: int, total: int, length: int, dtype: str, device: str, kept: bool) -> None:
         term, fault = self._contribution(number, length, dtype, device)
-        if term.is_meta or (term.is_cpu and term.nbytes <= code.MOST_REPLY_BYTES):
+        if term.is_meta or (term.is_cpu and fits_reply(term.nbytes)):
             return self._answer(exchange, fault, b"" if term.is_meta else bytes_of(term))
         self._answer(exchange, fault)
         self._begin(total, self._groups.sum(term, everywhere=kept))
@@ -288,7 +297,7 @@ class Interpreter:
     def _gather(self, exchange: int, number: int, longest: int, device: str) -> None:
         part, fault = self._contribution(number, longest, "uint8", device)
         own = part.view(torch.uint8)
-        if own.is_cpu and longest <= code.MOST_REPLY_BYTES:
+        if own.is_cpu and fits_reply(longest):
             return self._answer(exchange, fault, bytes_of(own))
         start = self._groups.gather((), padded(own, longest))
         self._answer(exchange, fault)
@@ -349,4 +358,5 @@ def _inline(data: bytes, device: str, dtype: str, size: Any, stride: Any) -> Ten
     kind = getattr(torch, dtype)
     memory = torch.empty(len(data) // kind.itemsize, dtype=kind, device="cpu")
     bytes_of(memory)[:] = data
-    return memory.as_strided(size, stride)
+    announced: Tensor = torch.ops.aten.lift_fresh.default(memory)  # to a recorder, as values that no operator has made
+    return announced.as_strided(size, stride)

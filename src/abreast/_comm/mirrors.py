@@ -24,6 +24,7 @@ from abreast._comm import instructions as code
 from abreast._comm.groups import Groups, Start, padded
 from abreast._comm.instructions import Remote
 from abreast._comm.parcels import bytes_of, checksum, is_lazy, parcel_of, travels_as_it_lies, with_memory
+from abreast._comm.recording import TransferRecorder
 from abreast._comm.ring import MOST_BYTES
 from abreast._comm.stream import Stream, enter
 from abreast._ops.rules.entries import is_weight
@@ -81,7 +82,7 @@ class Mirrors:
             copies.forget_if_written(whole)  # which makes room
             found = self.send(all_of(whole))
             copies.watch([whole])[0][self] = found
-            if not is_weight(whole):
+            if not is_weight(whole) and TransferRecorder.current is None:
                 self._send_sources(whole)
         elif type(found) is not Remote:
             found = record[self] = found()
@@ -143,7 +144,7 @@ class Mirrors:
         self._stream.put(code.CHECK, mirror.number, checksum(memory), tuple(shape), tuple(user_line()))
 
     def send(self, memory: Tensor) -> Remote:
-        if not memory.is_cpu:
+        if not memory.is_cpu or TransferRecorder.current is not None:
             remote, finish = self._broadcast(self._on_home_card(memory))
             finish()
             return remote
@@ -154,13 +155,14 @@ class Mirrors:
     def _broadcast(self, memory: Tensor) -> tuple[Remote, Callable[[], None]]:
         remote, start = self._stream.remote(), self._groups.broadcast(memory.view(torch.uint8))
         self.sent_bytes += memory.nbytes
-        return remote, self._begin(remote, (code.BROADCAST, str(memory.dtype)[6:], len(memory)), start, memory)
+        instruction = code.BROADCAST, str(memory.dtype)[6:], len(memory), memory.device.type
+        return remote, self._begin(remote, instruction, start, memory)
 
     def deal(self, rows: Sequence[Tensor]) -> Remote:
         """Give each follower its one of these tensors. Nothing is kept for another use."""
         remote, parcels = self._stream.remote(), list(map(parcel_of, rows))
         self.sent_bytes += sum(parcel.memory.nbytes for parcel in parcels)
-        if rows[0].is_cpu:
+        if rows[0].is_cpu and TransferRecorder.current is None:
             for device, (memory, *form) in enumerate(parcels, 1):
                 self._fill(remote, device, memory, form)
             return remote
@@ -168,7 +170,8 @@ class Mirrors:
         pieces = [padded(self._on_home_card(parcel.memory), longest).view(torch.uint8) for parcel in parcels]
         start = self._groups.scatter([pieces[0], *pieces], torch.empty_like(pieces[0]))
         forms = [tuple(parcel[1:]) for parcel in parcels]
-        self._begin(remote, (code.SCATTER, str(rows[0].dtype)[6:], longest, forms), start, pieces[0])()
+        instruction = code.SCATTER, str(rows[0].dtype)[6:], longest, rows[0].device.type, forms
+        self._begin(remote, instruction, start, pieces[0])()
         return remote
 
     def deal_once(self, whole: Tensor, how: Hashable, rows: Callable[[], Sequence[Tensor]]) -> Remote:
@@ -219,7 +222,8 @@ def _running_module() -> nn.Module | None:
 
 
 def goes_inline(whole: Tensor) -> bool:
-    return whole.is_cpu and whole.nbytes <= MOST_INLINE_BYTES and not is_weight(whole)
+    is_small = whole.is_cpu and whole.nbytes <= MOST_INLINE_BYTES and not is_weight(whole)
+    return is_small and (TransferRecorder.current is None or TransferRecorder.current.is_constant(whole))
 
 
 def all_of(whole: Tensor) -> Tensor:

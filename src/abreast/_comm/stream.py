@@ -133,12 +133,17 @@ class Stream:
         except RuntimeError as error:
             failure = str(error)
         else:
-            if is_on_streams and self.card is not None:
-                self.awaited_on_cards.append((number, current_stream(self.card.index).record_event()))
+            if is_on_streams:
+                self.watch_card(number)
             if self.unfinished:
                 self.unfinished[:] = [each for each in self.unfinished if not each.is_completed()]
             return
         self.collective_failed(failure)
+
+    def watch_card(self, number: int) -> None:
+        """Have the watch notice if the lead's card never gets past the collective of this number."""
+        if self.card is not None:
+            self.awaited_on_cards.append((number, current_stream(self.card.index).record_event()))
 
     def collective_failed(self, failure: str) -> NoReturn:
         deadline = monotonic() + _SECONDS_TO_FIND_A_CAUSE

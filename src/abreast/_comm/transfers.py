@@ -13,6 +13,7 @@ from abreast._base.dtypes import summed_as
 from abreast._comm import instructions as code
 from abreast._comm.groups import Groups, Start, share_length
 from abreast._comm.instructions import Remote
+from abreast._comm.recording import fits_reply
 from abreast._comm.stream import Exchange, Stream
 
 
@@ -74,7 +75,7 @@ class Sum(Transfer):
     """In place. Small CPU tensors come with the answers, and end at the lead."""
 
     def __init__(self, stream: Stream, groups: Groups, term: Tensor, remote: Remote | None, everywhere: bool) -> None:
-        self._is_small = term.is_meta or (term.is_cpu and term.nbytes <= code.MOST_REPLY_BYTES)
+        self._is_small = term.is_meta or (term.is_cpu and fits_reply(term.nbytes))
         start = None if self._is_small else groups.sum(term, everywhere=everywhere)
         super().__init__(stream, groups, (code.SUM, remote, len(term), everywhere), start, term)
         self.is_everywhere = everywhere and not self._is_small

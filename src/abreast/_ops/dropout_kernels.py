@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from abreast._base.geometry import Window, is_dense, reach_of
-from abreast._ops.generators import default_generator, offset_of, restoring, seek
+from abreast._ops.generators import default_generator, restoring, seek
 from abreast._ops.operators import aten, own_operator
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ _MOST_DRAWN = 1 << 26  # elements at once, unless they are all the device's own
 def drawing_ahead(card: torch.device, skipped: int, total: int, draw: Callable[[], T]) -> T:
     """Draw after `skipped` offsets, and leave the card's generator after `total`."""
     generator = default_generator(card)
-    start = offset_of(generator)
+    start = generator.get_offset()
     if skipped:
         seek(generator, start + skipped)
     try:

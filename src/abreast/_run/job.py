@@ -9,6 +9,7 @@ from pathlib import Path
 
 from abreast._base.errors import UsageError
 from abreast._base.frames import printable
+from abreast._base.replay_choice import When
 from abreast._fit.budget import Fit
 
 
@@ -47,6 +48,7 @@ class Job:
     simulate: bool = False  # each device is a virtual card
     shard: bool = False  # each device holds a share of the weights, their gradients and the optimizer's state
     fit: Fit | None = None
+    replay: When = "auto"
 
     @property
     def ranks(self) -> int:

@@ -21,6 +21,7 @@ from abreast._comm.followers import Followers
 from abreast._comm.one_process import OneProcess
 from abreast._fit.fitter import fitting
 from abreast._fit.memory_accounting import return_freed_memory
+from abreast._replay.replay import replaying_all
 from abreast._run.early_report import reporting_early
 from abreast._run.execution import Ending
 from abreast._run.follower import virtual_card
@@ -60,6 +61,7 @@ def leading(job: Job, crew: Crew | None, meeting: Meeting | None, ending: Ending
         stack.enter_context(fitting(job.fit, job.counts[0]))
         if isinstance(devices, Followers):
             stack.enter_context(sharding(session, devices) if job.shard else saving_gathered())
+        stack.enter_context(replaying_all(session, job.replay if job.fit is None else "never"))
         yield session
 
 

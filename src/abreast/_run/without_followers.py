@@ -7,11 +7,13 @@ import torch
 
 from abreast._base.errors import UsageError
 from abreast._base.patching import patched
+from abreast._base.replay_choice import When
 from abreast._comm.cards import Cards
 from abreast._comm.devices import Devices
 from abreast._comm.one_process import OneProcess
 from abreast._fit.budget import Fit
 from abreast._fit.fitter import fitting
+from abreast._replay.replay import replaying_all
 from abreast._run.one_device_view import hidden_launcher, one_card
 from abreast._run.parallel.data_parallel import transparent_data_parallel
 from abreast._split.compile.backend import traced_as_plain
@@ -22,7 +24,9 @@ _PARTS_WITHOUT_CARDS = 2
 
 
 @contextmanager
-def driving_every_card(n: int | None, *, simulate: bool, same_dropout: bool, fit: Fit | None) -> Iterator[Session]:
+def driving_every_card(
+    n: int | None, *, simulate: bool, same_dropout: bool, fit: Fit | None, replay: When = "never"
+) -> Iterator[Session]:
     with ExitStack() as stack:
         if simulate:
             from abreast._simulator.simulation import simulate as virtual_cards
@@ -39,6 +43,7 @@ def driving_every_card(n: int | None, *, simulate: bool, same_dropout: bool, fit
             stack.enter_context(traced_as_plain())
             stack.enter_context(session.active())
         stack.enter_context(fitting(fit))
+        stack.enter_context(replaying_all(session, replay if fit is None else "never"))
         yield session
 
 

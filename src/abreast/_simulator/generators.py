@@ -94,6 +94,10 @@ class _SharedState:
     def __init__(self, generator: CardGenerator) -> None:
         self._generator = generator
 
+    def manual_seed(self, seed: int) -> None:
+        with patched(self._generator, was_seeded=False):
+            self._generator.manual_seed(seed)
+
     def set_offset(self, offset: int) -> None:
         with patched(self._generator, was_seeded=False):
             self._generator.set_offset(offset)

@@ -93,7 +93,18 @@ class Operators(modes.OperatorMode):
                 note_launch(machine, op, args, kwargs, result)
             return result
 
-    def _to_subclass(self, op: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def pass_down(self, mode: modes.OperatorMode, op: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run a subclass's or a composite operator for a mode above this one, which sees the operators within."""
+        composite = facts_of(op).composite
+        if composite is None or op in FUSED_ON_CARDS:
+            return self._to_subclass(op, types, args, kwargs, mode)
+        with modes.no_function_modes(), modes.resumed_autocast():
+            spelled = functools.partial(self._card_kernels.get(op, composite), *args, **kwargs)
+            return modes.in_operator_mode(mode, spelled)
+
+    def _to_subclass(
+        self, op: Any, types: Any, args: Any, kwargs: dict[str, Any], mode: modes.OperatorMode | None = None
+    ) -> Any:
         """A wrapper such as the split tensor lies above the cards: its own code sees them, and obeys their rules."""
         machine, call = self._machine, self._machine.thread.call
         if getattr(kwargs.get("device"), "type", None) == "cpu":
@@ -102,7 +113,7 @@ class Operators(modes.OperatorMode):
             kwargs = {**kwargs, "device": machine.devices[place]}
         ask = functools.partial(self._ask_subclasses, op, types, args, kwargs)
         with _torch.with_function_modes():  # a composite operator under inference_mode has turned them off
-            return self._calls.in_callback(functools.partial(modes.in_operator_mode, self, ask))
+            return self._calls.in_callback(functools.partial(modes.in_operator_mode, mode or self, ask))
 
     def _ask_subclasses(self, op: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for kind in types:

@@ -56,11 +56,11 @@ class _Simulation:
         self.calls = Calls(machine, QUESTIONS, SPECIAL)
         kernels = card_kernels(machine, self.generators.defaults, self.calls.in_callback)
         self.card_kernels = kernels if machine.chooses_card_kernels else {}
-        self._operators = Operators(machine, self.generators, self.calls, self.card_kernels)
+        self.operators = Operators(machine, self.generators, self.calls, self.card_kernels)
 
     @contextmanager
     def on_this_thread(self) -> Iterator[None]:
-        with modes.autocast_key(), self.calls, modes.operator_mode(self._operators):
+        with modes.autocast_key(), self.calls, modes.operator_mode(self.operators):
             yield
 
     @contextmanager
@@ -73,7 +73,7 @@ class _Simulation:
                 collection.close()
             elif "call" in vars(self.machine.thread):  # or this thread has never used the cards
                 collection.enter_context(patched(self.machine.thread, call=None))
-                collection.enter_context(modes.back_in_modes(self.calls, self._operators))
+                collection.enter_context(modes.back_in_modes(self.calls, self.operators))
 
         gc.callbacks.append(on_collection)
         try:
@@ -157,5 +157,7 @@ def running(machine: Machine) -> Iterator[Machine]:
         stack.enter_context(simulation.on_this_thread())
         stack.enter_context(simulation.in_finalizers())
         stack.enter_context(patched(machine, is_on=True))
-        stack.enter_context(Simulated(machine, simulation.calls.in_callback).announced())
+        stack.enter_context(
+            Simulated(machine, simulation.calls.in_callback, simulation.operators.pass_down).announced()
+        )
         yield machine

@@ -30,9 +30,13 @@ class Site:
         now = _torch.forward_clock()
         return next(axis for since, axis in reversed(self._choices) if since <= now)
 
+    @property
+    def latest_axis(self) -> int | None:
+        return self._choices[-1][1]
+
     def review(self, work: int) -> bool:
         """Choose the axis for the next step, after one of this much work. Returns whether the choice is final."""
-        tried = self._choices[-1][1]
+        tried = self.latest_axis
         if tried is None or self.gathered_bytes <= (work / _WORK_FOR_A_BYTE if self.feeds_work else 0):
             return True
         self._costs[tried], self.gathered_bytes = self.gathered_bytes, 0
@@ -50,6 +54,7 @@ class AxisChoices:
         self._of_shapes: dict[Hashable, Site] = {}  # for weights that are computed anew in each step
         self._to_review: set[Site] = set()
         self._reviewed_work = 0
+        self.changes = 0  # how often a site has chosen another axis
         self._is_in_batch = False  # whether the latest cut was between examples
         self.likeliest: int | None = None  # the axis that new sites try first, if the script has named the batch's
 
@@ -93,4 +98,6 @@ class AxisChoices:
         work, self._reviewed_work = max(split_work - self._reviewed_work, 0), split_work
         while self._to_review:  # another thread may be adding to it
             site = self._to_review.pop()
+            before = site.latest_axis
             site.settled = site.review(work)
+            self.changes += site.latest_axis != before

@@ -88,6 +88,7 @@ def _is_on_card(tensor: SplitTensor) -> bool:
 @shared
 @contextmanager
 def _capturing() -> Iterator[None]:
+    Capture.has_been_scripts = True
     with _gathered_ahead(), Capture.under_way(), ExitStack() as stack:
         if (helper := connected_extension()) is not None:
             helper.follow(False)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from abreast._base.geometry import Cut, Window, densified, local_window
 from abreast._split.axis_choice import Site
-from abreast._split.layout import Element, cut_layout
+from abreast._split.layout import Element, Layout, cut_layout
 from abreast._split.storage import RowStorage
 from abreast._split.tensor import wrap
 
@@ -22,6 +22,12 @@ def cut_copy(session: "Session", tensor: Tensor, axis: int, cut: Cut, origin: Si
         stride = tuple(range(len(size), 0, -1))
     window = densified(size, stride)
     layout = cut_layout(session, window, Element(tensor.dtype, tensor.device), axis, cut)
+    return copy_as(layout, tensor, origin)
+
+
+def copy_as(layout: Layout, tensor: Tensor, origin: Site | None = None) -> Tensor:
+    """Likewise, with the layout of a dense split tensor."""
+    session, window = layout.session, layout.window
     dtype, home = layout.element[:2]
     parts = [
         torch.empty_strided(each.size, each.stride, dtype=dtype, device=session.devices.place(home, slot))

@@ -37,6 +37,11 @@ def note_original(copy: Any, original: Tensor) -> None:
             _originals[id(copy)] = _Original(reference, original, writes_to(original), record)
 
 
+def saved_originals() -> list[Tensor]:
+    """The tensors whose copies some graph has saved."""
+    return [each.tensor for each in _originals.values()]
+
+
 def forget_originals() -> None:
     _originals.clear()
 

@@ -19,6 +19,7 @@ _MOST_LINES = 5
 _MOST_ROWS = 20
 _COLUMNS = ("What", "Line", "Operator", "How much", "Why")
 _WHOLE_TITLE = "Ran whole on one device"
+_NOT_REPLAYED_TITLE = "Not replayed"
 _WORTH_ADVICE, _BYTES_WORTH_ADVICE = 0.05, 64 << 20
 _WORTH_A_LINE = 0.01  # of the work
 _CONSEQUENCES = Reason.WHOLE_BEFORE, Reason.GRADIENT, Reason.INDEX  # not for the script to change where they show
@@ -60,10 +61,13 @@ class Explanation:
     evaluation_share: float | None = None
     _closing: tuple[str, ...] = ()
     _steps: int = 0  # if it covers a number of steps, whose gathers are then shown for one
+    replayed_share: float = 0.0
+    _not_replayed: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         whole, gathers = (["{}: {}, {}: {}".format(*row) for row in rows] for rows in self._rows())
         lines = *_section(f"{_WHOLE_TITLE}:", whole), *_section("Gathered:", gathers)
+        lines += tuple(_section(f"{_NOT_REPLAYED_TITLE}:", list(self._not_replayed)))
         return "\n".join([self._summary, *lines, *self._closing])
 
     def _repr_html_(self) -> str:
@@ -72,6 +76,7 @@ class Explanation:
         rows += [(_WHOLE_TITLE, *each) for each in whole] + [("Gathered", *each) for each in gathers[:_MOST_ROWS]]
         if (left_out := len(self.gathers) - _MOST_ROWS) > 0:
             rows.append(("Gathered", "", "", f"and {left_out} smaller ones", ""))
+        rows += [(_NOT_REPLAYED_TITLE, "", "", "", each) for each in self._not_replayed]
         head, body = _row("th", _COLUMNS), "".join(_row("td", row) for row in rows)
         summary, *closing = (f"<p>{html.escape(text)}</p>" for text in (self._summary, *self._closing))
         return f"{summary}<table><thead>{head}</thead><tbody>{body}</tbody></table>{''.join(closing)}"
@@ -111,7 +116,9 @@ class Explanation:
         training, rest, apart = self.training_share, self.evaluation_share, ""
         if training is not None and rest is not None and abs(training - rest) >= _WORTH_A_LINE:
             apart = f" That is {_percent(training)} of training, and {_percent(rest)} of what had no gradients."
-        return self._headline + apart + " Nothing was gathered." * (self.split_share > 0 and not self.gathers)
+        gathered = " Nothing was gathered." * (self.split_share > 0 and not self.gathers)
+        replayed = f" {_percent(self.replayed_share)} of the work was replayed." * (self.replayed_share > 0)
+        return self._headline + apart + gathered + replayed
 
 
 def _row(tag: str, cells: Sequence[str]) -> str:
@@ -200,7 +207,10 @@ def explanation_of(tally: Tally, devices: Devices, steps: int = 0) -> Explanatio
     pace = tally.pace()
     advice = pace.advice or _advice_for_costliest(tally, total) or pace.last_advice
     closing = tuple(filter(None, [pace.text, advice and f"What would help most: {advice}"]))
-    return Explanation(devices.count, share, gathers, whole, headline, of_training, of_evaluation, closing, steps)
+    replayed = min(tally.replayed_work / (total or tally.called_work or 1), 1.0)
+    not_replayed = tuple(f"{_named(line)}: {name}: {reason}" for name, (line, reason) in tally.not_replayed.items())
+    shares = of_training, of_evaluation
+    return Explanation(devices.count, share, gathers, whole, headline, *shares, closing, steps, replayed, not_replayed)
 
 
 def _advice_for(reason: Reason, *, is_work: bool) -> str:

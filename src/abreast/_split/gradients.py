@@ -23,14 +23,14 @@ from abreast._split.buckets import LastingBuckets
 from abreast._split.plans.operands import Plan
 from abreast._split.plans.sums import is_pending
 from abreast._split.set_aside import SetAside
-from abreast._split.storage import Reduction, RowStorage, SumStorage
+from abreast._split.storage import Buckets, Reduction, RowStorage, SumStorage
 from abreast._split.tally import Reason, Why
 from abreast._split.tensor import SplitTensor, exposed, is_split, values
 from abreast._torch.backward_calls import calling_thread
 
 BUCKET_BYTES = 8 << 20
 ALONE_BYTES = 4 << 20  # a gradient this large is reduced where it lies, and not copied into a bucket
-_FACTOR_ON_CARDS = 3  # for both. A card copies a whole bucket in less time than the host takes to start a collective.
+FACTOR_ON_CARDS = 3  # for both. A card copies a whole bucket in less time than the host takes to start a collective.
 
 # Autograd stores a gradient with one of these.
 _STORES = (aten.detach, aten.clone, aten.copy_, aten.add_, aten.add)
@@ -43,6 +43,39 @@ class Shares(Protocol):
     def of(self, weight: Tensor, gradient: Tensor) -> Tensor | None: ...
     def take_from(self, weight: Tensor) -> None: ...
     def early(self, gradient: Tensor) -> Tensor | None: ...
+
+
+class GradientSums:
+    """Starts the all-reduce of pending gradients, a bucket at a time."""
+
+    def __init__(self, buckets: Buckets | None) -> None:
+        self._buckets = buckets
+        self._members: dict[SumStorage, None] = {}  # in order. Several gradients can be views of one sum.
+        self._nbytes = 0
+
+    def add(self, gradient: SplitTensor) -> None:
+        storage = gradient.split_storage
+        if type(storage) is not SumStorage or not storage.is_open or storage in self._members:
+            return
+        nbytes, factor = gradient.split_layout.summed_bytes, 1 if storage.stream is None else FACTOR_ON_CARDS
+        if nbytes >= factor * ALONE_BYTES:
+            Reduction([storage], of_gradients=True)
+            return
+        self._members[storage] = None
+        self._nbytes += nbytes
+        if self._nbytes >= factor * BUCKET_BYTES:
+            self.start()
+
+    def start(self) -> None:
+        """Start on the gradients so far, though their bucket is not full."""
+        members, self._members, self._nbytes = self._members, {}, 0
+        alike: dict[Hashable, list[SumStorage]] = defaultdict(list)
+        for storage in members:
+            if storage.is_open:  # or a hook has read it
+                term = storage.parts[0]
+                alike[term.device, term.dtype, storage.dtype].append(storage)
+        for sums in alike.values():
+            Reduction(sums, of_gradients=True, buckets=self._buckets)
 
 
 class Gradients:
@@ -94,8 +127,7 @@ class BackwardPasses:
     def __init__(self, gradients: Gradients) -> None:
         self._gradients, self._devices, self._buckets = gradients, gradients.devices, gradients.buckets
         self._unshared: list[Tensor] = []  # weights, whose gradient cannot be replaced while autograd is storing it
-        self._next_bucket: dict[SumStorage, None] = {}  # in order. Several gradients can be views of one sum.
-        self._next_bucket_bytes = 0
+        self._sums = GradientSums(self._buckets)
         self._leaves: dict[int, Tensor] = {}
         self._set_aside = SetAside()
         self._deferred: list[SplitTensor] = []
@@ -121,7 +153,7 @@ class BackwardPasses:
             self._finish_with_backward()
             if self._shares is not None and (sharded := self._shares.early(gradient)) is not None:
                 return sharded
-            self._reduce_soon(gradient)  # type: ignore[arg-type]
+            self._sums.add(gradient)  # type: ignore[arg-type]
         return gradient
 
     def before_step(self, optimizer: object) -> None:
@@ -138,7 +170,7 @@ class BackwardPasses:
                 if self._is_sharded(leaf):
                     self._unshared.append(leaf)
                 elif isinstance(gradient := leaf.grad, SplitTensor):
-                    self._reduce_soon(gradient)
+                    self._sums.add(gradient)
             self._make_plain()
 
     def set_aside(self, leaf: Tensor, gradient: Tensor, addend: Tensor) -> bool:
@@ -168,7 +200,7 @@ class BackwardPasses:
             elif parts and type(parts[0]) is not Tensor and _torch.has_own_dispatch(parts[0]):
                 self._deferred.append(gradient)  # by --fit, which computes them all when backward ends
             else:
-                self._reduce_soon(gradient)
+                self._sums.add(gradient)
 
     def _is_sharded(self, leaf: Tensor) -> bool:
         return self._shares is not None and isinstance(leaf, SplitTensor) and isinstance(leaf, nn.Parameter)
@@ -176,29 +208,6 @@ class BackwardPasses:
     def _share_out(self) -> None:
         while self._unshared and self._shares is not None:
             self._shares.take_from(self._unshared.pop(0))
-
-    def _reduce_soon(self, gradient: SplitTensor) -> None:
-        storage = gradient.split_storage
-        if type(storage) is not SumStorage or not storage.is_open or storage in self._next_bucket:
-            return
-        nbytes, factor = gradient.split_layout.summed_bytes, 1 if storage.stream is None else _FACTOR_ON_CARDS
-        if nbytes >= factor * ALONE_BYTES:
-            Reduction([storage], of_gradients=True)
-            return
-        self._next_bucket[storage] = None
-        self._next_bucket_bytes += nbytes
-        if self._next_bucket_bytes >= factor * BUCKET_BYTES:
-            self._start_bucket()
-
-    def _start_bucket(self) -> None:
-        members, self._next_bucket, self._next_bucket_bytes = self._next_bucket, {}, 0
-        alike: dict[Hashable, list[SumStorage]] = defaultdict(list)
-        for storage in members:
-            if storage.is_open:  # or a hook has read it
-                term = storage.parts[0]
-                alike[term.device, term.dtype, storage.dtype].append(storage)
-        for sums in alike.values():
-            Reduction(sums, of_gradients=True, buckets=self._buckets)
 
     def _finish_with_backward(self) -> None:
         if self._backward != _torch.backward_id():
@@ -243,12 +252,12 @@ class BackwardPasses:
         with suppress(Exception):  # what it leaves pending fails again below
             self._share_out()
         while self._deferred:
-            self._reduce_soon(self._deferred.pop(0))
+            self._sums.add(self._deferred.pop(0))
         leaves, set_aside = self._leaves, self._set_aside
         self._leaves, self._set_aside = {}, SetAside()
         self._devices.forget_copies(leaves.values())
         self.arrivals = list(leaves)
-        self._start_bucket()
+        self._sums.start()
         failure = None
         try:
             self._devices.read_roll_calls()

@@ -21,6 +21,7 @@ from abreast._comm.followers import Followers, Packed
 from abreast._comm.instructions import Remote
 from abreast._comm.mirrors import goes_inline
 from abreast._comm.parcels import is_lazy
+from abreast._comm.recording import TransferRecorder
 from abreast._ops.operators import Operator, bound, operator_of
 from abreast._ops.repeatable import repeatable
 from abreast._split.shortcuts import holding, outlet_for
@@ -69,7 +70,8 @@ def _may_repeat(followers: Followers, args: Sequence[Any]) -> bool:
     if any(map(_torch.has_own_dispatch, tensors)) or _torch.transforms_are_active() or torch.jit.is_tracing():
         return False
     # Any other mode may change what the operator does.
-    is_as_written = redispatching.count_of_dispatch_modes() <= (Simulated.current is not None)
+    own_modes = (Simulated.current is not None) + (TransferRecorder.current is not None)
+    is_as_written = redispatching.count_of_dispatch_modes() <= own_modes
     with no_function_modes():
         return is_as_written and followers.can_repeat and any(map(_is_watched, tensors))
 

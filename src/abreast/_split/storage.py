@@ -2,9 +2,9 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
@@ -20,7 +20,6 @@ from abreast._split.tally import Why
 if TYPE_CHECKING:
     from abreast._comm.instructions import Remote
     from abreast._split.axis_choice import Site
-    from abreast._split.buckets import LastingBuckets
     from abreast._split.session import Session
 
 _LEAST_NARROW = 1 << 16  # elements, from which half the bytes are worth a second collective
@@ -147,11 +146,23 @@ class SumStorage(Storage):
         return self.total
 
 
+class Buckets(Protocol):
+    def taken_apart(
+        self,
+        total: Tensor,
+        remote: "Remote",
+        lengths: Sequence[int],
+        stream: object,
+        anew: Callable[[], Sequence[Tensor]],
+    ) -> Sequence[Tensor]:
+        """Return a tensor for each length of a sum that every device has. `anew` would make them in new memory."""
+
+
 class Reduction:
     """One all-reduce, under way, of open sums that share a device, a type, and the type of their terms."""
 
     def __init__(
-        self, sums: Sequence[SumStorage], *, of_gradients: bool = False, buckets: "LastingBuckets | None" = None
+        self, sums: Sequence[SumStorage], *, of_gradients: bool = False, buckets: Buckets | None = None
     ) -> None:
         self._buckets = buckets
         self._sums = list(map(weakref.ref, sums))  # gradients that the script drops after an error must be freed

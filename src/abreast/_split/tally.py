@@ -98,6 +98,9 @@ class Tally:
         self.whole_work: Counter[tuple[Line, Why]] = Counter()
         self.gathers: Counter[tuple[Line, Why]] = Counter()
         self.gathered_bytes: Counter[tuple[Line, Why]] = Counter()
+        self.replayed_work = 0
+        self.called_work = 0  # stands in for all work where none is counted, as on one device
+        self.not_replayed: dict[str, tuple[Line, str]] = {}  # by the module's class: where, and why
         self.pace: Callable[[], Pace] = Pace
 
     def since(self, earlier: "Tally") -> "Tally":
@@ -106,6 +109,19 @@ class Tally:
         for name in _COUNTS:
             setattr(added, name, getattr(self, name) - getattr(earlier, name))
         return added
+
+    def add(self, other: "Tally") -> None:
+        for name in _COUNTS:
+            if amount := getattr(other, name):
+                setattr(self, name, getattr(self, name) + amount)
+
+    def go_back_to(self, earlier: "Tally") -> None:
+        """Forget what has been counted after `earlier`, which is a copy."""
+        vars(self).update({name: getattr(earlier, name) for name in _COUNTS})
+
+    @property
+    def work(self) -> int:
+        return self.split_work + self.whole_total
 
     def ran_split(self, work: int) -> None:
         self.split_work += work
@@ -139,6 +155,8 @@ _COUNTS = (
     "whole_total",
     "whole_training",
     "exchanged_bytes",
+    "replayed_work",
+    "called_work",
     "whole_work",
     "gathers",
     "gathered_bytes",

@@ -4,6 +4,7 @@ Operator names (`aten._softmax`) are not listed here: they belong to the rules.
 """
 
 import functools
+import operator
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -79,6 +80,11 @@ def view_base(tensor: Tensor) -> Tensor:
 
 def has_gradient_hooks(leaf: Tensor) -> bool:
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def have_hooks(tensors: Iterable[Tensor]) -> bool:
+    """Whether any has a hook that is given its gradient."""
+    return any(map(operator.attrgetter("_backward_hooks"), tensors))
 
 
 def plain_storage(tensor: Tensor) -> torch.UntypedStorage | None:
@@ -347,3 +353,25 @@ def not_intercepting() -> Any:
 
 def not_repeating() -> Any:
     return _C._ExcludeDispatchKeyGuard(_REPEAT_KEY_SET)
+
+
+_ABOVE_KERNELS = "AutogradFunctionality AutogradOther ADInplaceOrView AutocastCPU AutocastCUDA AutocastIPU"
+_ABOVE_KERNELS_SET = functools.reduce(
+    _C.DispatchKeySet.add, map(_C._parse_dispatch_key, _ABOVE_KERNELS.split()), _KEY_SET | _REPEAT_KEY_SET
+)
+
+
+def as_kernels_run() -> Any:
+    """A context beneath autograd, autocast and our own handlers."""
+    return _C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS_SET)
+
+
+@contextmanager
+def warning_of_waits() -> Iterator[None]:
+    """Have every operator warn that makes the host wait for a card."""
+    before = _C._cuda_get_sync_debug_mode()
+    try:
+        _C._cuda_set_sync_debug_mode(1)
+        yield
+    finally:
+        _C._cuda_set_sync_debug_mode(before)

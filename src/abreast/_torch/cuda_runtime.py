@@ -78,7 +78,7 @@ def call_on_current_card(name: str, args: Sequence[Any]) -> None:
 def answering(runtime: Runtime) -> Iterator[None]:
     idle = (
         "_cuda_emptyCache _cuda_ipc_collect _cuda_sleep _cuda_setMemoryFraction "
-        "_cuda_resetAccumulatedMemoryStats _cuda_set_sync_debug_mode "
+        "_cuda_resetAccumulatedMemoryStats _cuda_set_sync_debug_mode _cuda_get_sync_debug_mode "
         "_accelerator_emptyCache _accelerator_emptyHostCache "
         "_accelerator_resetAccumulatedStats"
     )

@@ -1,7 +1,9 @@
 """The private torch APIs by which someone else's function is run, and differentiated, on one device's rows."""
 
+import functools
 import importlib
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -63,6 +65,42 @@ def with_autograd() -> Iterator[None]:
 def writes_to(tensor: Tensor) -> int:
     """How many torch's operators have made. It keeps no count in inference mode."""
     return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def versions_of(tensors: Iterable[Tensor]) -> list[int]:
+    """Likewise, of many that were made outside inference mode."""
+    return list(map(operator.attrgetter("_version"), tensors))
+
+
+def apply(function: type, /, *args: Any) -> Any:
+    """`function.apply`, past every wrapper of it, torch's own too."""
+    return _COMPILED_APPLY(function, *args)
+
+
+def customise_nodes(function: Any, name: str, on_hook: Callable[[Any], None]) -> None:
+    """Name a Function's nodes, and call back with a node whenever a hook is put on it or on its tensor."""
+    kind = function._backward_cls
+    kind.__name__ = kind.__qualname__ = name
+
+    def telling(stock: Callable[..., Any]) -> Callable[..., Any]:
+        def register(node: Any, /, *args: Any) -> Any:
+            on_hook(node)
+            return stock(node, *args)
+
+        return register
+
+    for method in ("_register_hook_dict", "register_hook", "register_prehook"):
+        setattr(kind, method, telling(getattr(kind, method)))
+
+
+def number_of_node(node: Any) -> int:
+    """It grows with each node that a thread makes."""
+    return int(node._sequence_nr())
+
+
+@functools.cache
+def saves_tensors(kind_of_node: type) -> bool:
+    return any(name.startswith("_raw_saved_") for name in dir(kind_of_node))
 
 
 def gives_back_what_is_saved() -> bool:

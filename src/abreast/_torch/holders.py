@@ -1,13 +1,15 @@
 """What a tensor holds, and who else holds its memory."""
 
 import functools
+import operator
 import sys
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 
 def is_only_holder(tensor: Tensor, *, besides: int = 0) -> bool:
@@ -45,6 +47,24 @@ def _counts_when_alone() -> tuple[int, int, int]:
 
 def storage_id(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
+
+
+def storages_of(plain: Iterable[Tensor]) -> list[torch.UntypedStorage]:
+    return list(map(torch._C.TensorBase.untyped_storage, plain))
+
+
+def storage_ids(storages: Iterable[torch.UntypedStorage]) -> list[int]:
+    return list(map(operator.attrgetter("_cdata"), storages))
+
+
+StorageName = StorageWeakRef | None
+
+
+def name_of_storage(tensor: Tensor) -> StorageName:
+    """A key for what all views of a tensor share, a wrapper's too. It keeps no memory, and is never used again."""
+    with torch._C.DisableTorchFunction():
+        has_storage = torch._C._has_storage(tensor) and tensor.layout is torch.strided and not tensor.is_nested
+        return StorageWeakRef(torch._C.TensorBase.untyped_storage(tensor)) if has_storage else None
 
 
 def always_hook(kind: Any, hook: Callable[[Any], Any]) -> None:

@@ -112,6 +112,34 @@ def apply_kernel_settings(settings: Settings) -> None:
             write(value)
 
 
+_ATTENTION_ACCESSORS = [
+    *(
+        (getattr(_C, f"_get_{name}_sdp_enabled"), getattr(_C, f"_set_sdp_use_{name}"))
+        for name in ("flash", "math", "cudnn")
+    ),
+    (_C._get_mem_efficient_sdp_enabled, _C._set_sdp_use_mem_efficient),
+    (_C._get_math_sdp_allow_fp16_bf16_reduction, _C._set_math_sdp_allow_fp16_bf16_reduction),
+    (lambda: tuple(_C._get_sdp_priority_order()), lambda order: _C._set_sdp_priority_order(list(order))),
+]
+
+
+def attention_choice() -> Settings:
+    """The settings by which attention's kernel is chosen. Only the lead reads them."""
+    return tuple(read() for read, _ in _ATTENTION_ACCESSORS)
+
+
+@contextmanager
+def choosing_attention(choice: Settings) -> Iterator[None]:
+    before = attention_choice()
+    try:
+        for (_, write), value in zip(_ATTENTION_ACCESSORS, choice, strict=True):
+            write(value)
+        yield
+    finally:
+        for (_, write), value in zip(_ATTENTION_ACCESSORS, before, strict=True):
+            write(value)
+
+
 def current_settings() -> Settings:
     return tuple(read() for read, _ in _ACCESSORS)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from abreast._base.geometry import Cut, own_rows, resized, without_repeats
 from abreast._comm.parcels import bytes_of
+from abreast._comm.recording import TransferRecorder
 from abreast._ops.dropout_kernels import drawing_ahead
 from abreast._ops.generators import default_generator, restoring
 from abreast._split.plans.operands import Operand
@@ -23,6 +24,8 @@ Kernel = Callable[[list[Any]], Any]
 
 
 def generator_state(home: torch.device) -> bytes:
+    if TransferRecorder.current is not None and home.type == "cpu":
+        TransferRecorder.current.share_cpu_generator()
     state = default_generator(home).get_state()
     return bytes(state.tolist() if home.type == "cuda" else bytes_of(state))  # a card's is 16 bytes, the CPU's 5,000
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from abreast._base.errors import UsageError
 from abreast._base.frames import printable
+from abreast._base.replay_choice import CHOICES
 from abreast._run.job import Program
 from abreast._run.started_scripts import is_launcher, is_python, started_by
 
@@ -18,6 +19,16 @@ _SHELLS = "sh", "bash", "zsh"
 def add_program_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", action="store_true", dest="is_module", help="run a module, as python -m does")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, and its own arguments")
+
+
+def add_replay_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--replay",
+        choices=CHOICES,
+        default="auto",
+        metavar="WHEN",
+        help="replay a module's calls without their Python: auto, where cards wait for the host, or always, or never",
+    )
 
 
 def program_of(options: argparse.Namespace, command: str, *, must_exist: bool = True) -> Program:

@@ -20,7 +20,7 @@ from abreast._run.job import Job, Program
 from abreast._run.launch import place_devices, start_crew
 from abreast._run.started_scripts import watching_started_scripts
 from abreast._split import extension
-from abreast._tools.cli.program_arguments import add_program_arguments, program_of
+from abreast._tools.cli.program_arguments import add_program_arguments, add_replay_argument, program_of
 
 if TYPE_CHECKING:
     from abreast._split.session import Session
@@ -32,7 +32,8 @@ def add_to(commands: Any) -> None:
         help="run a script on N devices",
         description="Run an unmodified one-device script on N devices. Its batch size is the global one.",
         usage="abreast run [-n N] [--one-process] [--simulate] [--same-dropout] [--fit] [--memory SIZE] [--shard]\n"
-        "                   [--nnodes M --node-rank K --master HOST:PORT] (script.py | -m module) [args ...]",
+        "                   [--replay WHEN] [--nnodes M --node-rank K --master HOST:PORT]\n"
+        "                   (script.py | -m module) [args ...]",
         allow_abbrev=False,
     )
     parser.add_argument(
@@ -44,6 +45,7 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--fit", action="store_true", help="make each step fit in memory, with the same answer")
     parser.add_argument("--memory", metavar="SIZE", help="each device's budget for --fit (default: all that is free)")
     parser.add_argument("--shard", action="store_true", help="give each device a share of weights and optimizer state")
+    add_replay_argument(parser)
     parser.add_argument("--nnodes", type=int, metavar="M", help="how many machines run this same command")
     parser.add_argument("--node-rank", type=int, metavar="K", help="which of them this is, from 0")
     parser.add_argument("--master", metavar="HOST:PORT", help="node 0's address, and a free port there")
@@ -93,7 +95,7 @@ def _host(
 def _in_one_process(options: argparse.Namespace, program: Program, fit: Fit | None) -> int:
     from abreast._run.without_followers import driving_every_card
 
-    flags = {"simulate": options.simulate, "same_dropout": options.same_dropout}
+    flags = {"simulate": options.simulate, "same_dropout": options.same_dropout, "replay": options.replay}
     return _host(program, lambda ending: driving_every_card(options.n, **flags, fit=fit))
 
 
@@ -136,7 +138,7 @@ def _with_followers(options: argparse.Namespace, program: Program, fit: Fit | No
     elif crew is None and devices > 1:
         crew = start_crew([devices], 0, cards)
     counts = (devices,) if meeting is None else meeting.counts
-    job = Job(program, counts, cards, options.same_dropout, options.simulate, shard, fit)
+    job = Job(program, counts, cards, options.same_dropout, options.simulate, shard, fit, options.replay)
     return _host(program, functools.partial(lead.leading, job, crew, meeting), _out_of_memory_explainer(job))
 
 

@@ -1,0 +1,91 @@
+"""While a backward is recorded: sum the weights' gradients as they arrive, and copy each into its buffer.
+
+So in every replay the gradients travel during backward, and their terms are freed a few buckets later.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from abreast import _torch
+from abreast._base.geometry import Window
+from abreast._comm.followers import Followers
+from abreast._comm.instructions import Remote
+from abreast._replay.gradient_buffers import GradientBuffers
+from abreast._replay.replayer import Fixed
+from abreast._split import gradients
+from abreast._split.tally import Reason, Why
+from abreast._split.tensor import SplitTensor, values
+
+_WHY = Why("backward", Reason.GRADIENT)
+_BUCKETS_UNDER_WAY = 2  # to wait for a later one would stall the card
+
+
+class GradientStore:
+    def __init__(self, buffers: GradientBuffers, followers: Followers | None) -> None:
+        self.filled: list[int] = []  # the places of the buffers that have been given a gradient
+        self._buffers, self._followers = buffers, followers
+        self._sums = gradients.GradientSums(self)
+        self._waiting: deque[tuple[int, Tensor]] = deque()
+        self._waiting_bytes = 0
+
+    def arrived(self, place: int, gradient: Tensor | None) -> Tensor | None:
+        """A hook on a weight. It returns the buffer, so that autograd keeps no other memory."""
+        if gradient is None:
+            return None
+        if isinstance(gradient, SplitTensor):
+            self._sums.add(gradient)
+        self.filled.append(place)
+        self._waiting.append((place, gradient))
+        self._waiting_bytes += gradient.nbytes
+        bucket = gradients.BUCKET_BYTES * (gradients.FACTOR_ON_CARDS if gradient.is_cuda else 1)
+        if self._waiting_bytes - self._waiting[0][1].nbytes > (_BUCKETS_UNDER_WAY + 1) * bucket:
+            self._store_until(_BUCKETS_UNDER_WAY * bucket)
+        return self._buffers.own.tensors[place].detach()
+
+    def finish(self) -> None:
+        self._sums.start()
+        self._store_until(-1)
+        self.filled.sort()
+
+    def taken_apart(
+        self,
+        total: Tensor,
+        remote: Remote,
+        lengths: Sequence[int],
+        stream: object,
+        anew: Callable[[], Sequence[Tensor]],
+    ) -> Sequence[Tensor]:
+        """A bucket's sum needs no copies here, since the script never sees it."""
+        assert self._followers is not None
+        self._followers.mirrors.adopt_results([total], [remote])
+        return total.split(list(lengths))
+
+    def _store_until(self, waiting_bytes: int) -> None:
+        places, wholes = [], []
+        while self._waiting and self._waiting_bytes - self._waiting[0][1].nbytes > waiting_bytes:
+            place, gradient = self._waiting.popleft()
+            self._waiting_bytes -= gradient.nbytes
+            places.append(place)
+            wholes.append(values(gradient, _WHY))
+        if not places:
+            return
+        windows = [Window.of(self._buffers.own.tensors[place]) for place in places]
+        if self._followers is not None and self._buffers.are_mirrored:
+            self._followers.run(_store, [self._buffers.remote, places, list(map(list, windows)), wholes])
+        with _torch.as_kernels_run():
+            _store(0, self._buffers.own, places, windows, wholes)
+
+
+def _store(
+    device: int, buffers: Fixed, places: Sequence[int], windows: Sequence[Window], wholes: Sequence[Tensor]
+) -> list[Tensor]:
+    targets = [buffers.tensors[place].as_strided(*window) for place, window in zip(places, windows, strict=True)]
+    # One unlike pair would cost the whole list its fused kernel.
+    kinds: dict[object, list[tuple[Tensor, Tensor]]] = {}
+    for target, whole in zip(targets, wholes, strict=True):
+        kinds.setdefault((target.dtype, target.stride() == whole.stride()), []).append((target, whole))
+    for pairs in kinds.values():
+        _torch.copy_each(*map(list, zip(*pairs, strict=True)))
+    return []

@@ -1,0 +1,89 @@
+"""The lead decides for every device which lane a call takes, when graphs are captured, and when they make way."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from abreast._comm.capture import Capture
+from abreast._comm.followers import Followers
+from abreast._comm.stream import FollowerLost
+from abreast._replay.gradient_buffers import GradientBuffers
+from abreast._replay.recording import Given, Recording
+from abreast._replay.replayer import Fixed, GraphName, clear_lanes
+
+_GROWTH = 1.05  # a pool cannot join its blocks, so a lane starts anew for a call that is this much larger
+_POOL_FOR_SAVED = 1.5  # a pool's bytes, as a multiple of what its forward leaves
+_SPARE = 0.1  # of a card's memory
+
+
+@dataclass
+class _Lane:
+    user: Callable[[], object] = lambda: None  # a weak reference to the claim on it
+    nbytes: int = 0
+
+
+class Lanes:
+    """Hold `ORDER` to use it."""
+
+    def __init__(self, followers: Followers | None) -> None:
+        self._followers = followers
+        self._lanes: list[_Lane] = []
+
+    @property
+    def nbytes(self) -> int:
+        """About how much the graphs hold on each card."""
+        return int(_POOL_FOR_SAVED * sum(lane.nbytes for lane in self._lanes))
+
+    def name_for(self, buffers: GradientBuffers) -> GraphName:
+        """Of the graphs for the next call, in the first lane that is free."""
+        for number, lane in enumerate(self._lanes):
+            if lane.user() is None:
+                return [number, buffers.number]
+        self._lanes.append(_Lane())
+        return [len(self._lanes) - 1, buffers.number]
+
+    def take(self, name: GraphName, claim: object) -> None:
+        self._lanes[name[0]].user = weakref.ref(claim)
+
+    def capture(self, name: GraphName, recording: Recording, given: Given, buffers: GradientBuffers) -> None:
+        """All devices capture the graphs of this name and find them right, or none has any."""
+        replayers, lane, home = recording.replayers, self._lanes[name[0]], recording.weights.home
+        is_larger = recording.nbytes > _GROWTH * lane.nbytes
+        if Capture.has_been_scripts or (is_larger and not self._has_room_for(recording.nbytes - lane.nbytes, home)):
+            recording.may_be_captured = False
+            return
+        try:
+            recording.try_out(None, given, buffers, is_reference=True)
+            if is_larger:
+                self._clear([name[0]])
+                lane.nbytes = recording.nbytes
+                torch.cuda.empty_cache()  # what the ordinary path has left cannot serve a graph
+            replayers.tell("capture", [name, Fixed(given.weights), buffers.own], [name, given.mirrors, buffers.remote])
+            replayers.roll_call()
+            recording.try_out(name, given, buffers, is_reference=False)
+        except FollowerLost:
+            raise
+        except BaseException as error:
+            recording.may_be_captured = False
+            replayers.tell("drop_graphs")
+            if self._followers is not None:
+                self._followers.stream.forgive()
+            if not isinstance(error, Exception):
+                raise
+
+    def clear(self) -> None:
+        self._clear(list(range(len(self._lanes))))
+        self._lanes = []
+
+    def _clear(self, numbers: list[int]) -> None:
+        clear_lanes(0, numbers)
+        if self._followers is not None and self._followers.stream.is_sound:
+            self._followers.run(clear_lanes, [numbers])
+
+    def _has_room_for(self, nbytes: int, card: torch.device) -> bool:
+        """Beside all that has run so far, which may have to run operator by operator again."""
+        free, total = torch.cuda.mem_get_info(card)
+        unused = free + torch.cuda.memory_reserved(card) - torch.cuda.max_memory_allocated(card)
+        return unused - self.nbytes - _POOL_FOR_SAVED * nbytes > _SPARE * total

@@ -1,0 +1,198 @@
+"""The calls of one module, in one mode: how slow they are, the traces that hold for them, and their buffers."""
+
+import functools
+import os
+import time
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from abreast._base.frames import Line, user_line
+from abreast._replay.draws import keeping_generators
+from abreast._replay.fingerprint import Fingerprinting
+from abreast._replay.gradient_buffers import Copying, GradientBuffers
+from abreast._replay.traced_calls import Declined, TracedCalls, Way
+from abreast._replay.weights import Weights
+from abreast._torch.calling import call_as_written
+
+if TYPE_CHECKING:
+    from abreast._replay.replay import Replay
+    from abreast._torch.tracing import Trace
+
+_MOST_TRACES = 8
+_MOST_CALLS_AT_ONCE = 4  # that wait for their backward. Each has buffers as large as the weights.
+_LEAST_OPERATORS = 4  # below which a replay costs more than it saves
+_SECONDS_TO_TRACE, _SECONDS_FOR_SUBMODULE = 2.0, 0.015
+_SECONDS_WORTH_A_WORD = 5
+
+
+class Family:
+    """Modules that are built alike, such as a model's layers, share their traces. Dynamo's guards tell which hold."""
+
+    def __init__(self) -> None:
+        self.traces: list[Trace] = []
+        self.tracer: Any = None
+        self.refusal: tuple[str, Line | None] | None = None
+
+
+class ModuleCalls:
+    def __init__(self, replay: "Replay", module: nn.Module, family: Family) -> None:
+        self.replay, self.name = replay, type(module).__name__
+        self.is_refused = False  # its children are then replayed in its place
+        self.has_recorded = False
+        self.slow_seconds = self.guard_seconds = 0.0  # of the latest call
+        is_counted = replay.session.devices.count > 1
+        self.work_if_uncounted = 0 if is_counted else sum(each.numel() for each in _made_parameters(module))
+        self._family = family
+        self._seconds_to_trace = _SECONDS_TO_TRACE + _SECONDS_FOR_SUBMODULE * sum(1 for _ in module.modules())
+        self._traced: list[TracedCalls] = []  # the latest to hold comes first
+        self._own_traces = 0
+        self._buffers: dict[Hashable, list[GradientBuffers]] = {}
+        self._copying = Copying.NEVER
+
+    def call(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        as_written = functools.partial(call_as_written(module), *args, **kwargs)
+        if self.is_refused:
+            return as_written()
+        start, way, inputs = time.perf_counter(), Way.OTHER_TRACE, ()
+        for traced in self._holding(module, args, kwargs):
+            self.guard_seconds = time.perf_counter() - start if traced.replays else 0
+            try:
+                return traced.trace.run(traced.in_place_of_graph, module, args, kwargs)
+            except Declined as declined:
+                way, inputs = declined.way, declined.inputs  # type: ignore[assignment]
+            if way is not Way.OTHER_TRACE:
+                break
+        if self.is_refused:
+            return as_written()
+        self.replay.before_slow_call()
+        if way is Way.CHECKED:
+            return traced.checked(inputs, functools.partial(self.replay.within, as_written))
+
+        session = self.replay.session
+        start, work = time.perf_counter(), session.tally.work
+        result = self.replay.within(as_written)
+        self.slow_seconds = time.perf_counter() - start
+        if way is Way.AS_WRITTEN:
+            traced.note_slow_call(self.slow_seconds)
+        home = next(module.parameters(), torch.empty(0)).device
+        self.replay.budget.note_slow_call(self.slow_seconds, (session.tally.work - work) // session.devices.count, home)
+        return result
+
+    def refuse(self, reason: str, line: Line | None = None) -> None:
+        self.is_refused, self._traced, self._buffers = True, [], {}
+        self.explain(reason, line)
+
+    def explain(self, reason: str, line: Line | None = None) -> None:
+        """Tell the report why calls are not replayed."""
+        self.replay.session.tally.not_replayed.setdefault(self.name, (line or user_line(), reason))
+
+    def forget(self) -> None:
+        self._buffers = {}
+        for traced in self._traced:
+            traced.forget()
+
+    # Traces
+
+    def _holding(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Yield the traces whose guards hold: its own, its family's, and then a new one."""
+        for traced in list(self._traced):
+            if traced.trace.holds_for(module, args, kwargs):
+                if traced is not self._traced[0]:
+                    self._traced.sort(key=lambda each: each is not traced)
+                yield traced
+        known = {id(each.trace) for each in self._traced}
+        for trace in self._family.traces[-_MOST_TRACES:]:
+            if id(trace) not in known and trace.holds_for(module, args, kwargs):
+                yield self._adopt(trace)
+        if self._may_trace(module) and (new := self._trace(module, args, kwargs)) is not None:
+            yield self._adopt(new)
+
+    def _adopt(self, trace: "Trace") -> TracedCalls:
+        self._traced.insert(0, TracedCalls(self, trace))
+        return self._traced[0]
+
+    def _may_trace(self, module: nn.Module) -> bool:
+        if self._own_traces >= _MOST_TRACES:
+            reason = "something that its Python reads keeps changing"
+            if any(each.replays > _MOST_TRACES for each in self._traced):
+                self.explain(reason)
+            else:
+                self.refuse(reason)
+            return False
+        if self._family.refusal is not None and not self._traced:
+            self.refuse(*self._family.refusal)
+            return False
+        if not self.replay.budget.allows(self._seconds_to_trace, is_first=self._own_traces < 2):
+            return False
+        return not any(map(nn.parameter.is_lazy, module.parameters()))  # Dynamo would make them, out of turn
+
+    def _trace(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> "Trace | None":
+        self._own_traces += 1
+        if self._seconds_to_trace >= _SECONDS_WORTH_A_WORD and not self.replay.budget.is_unlimited:
+            with suppress(OSError):
+                os.write(2, f"abreast: tracing {self.name} for replay, which takes some seconds\n".encode())
+        with self.replay.budget.spending():
+            from abreast._torch.tracing import NotOneGraph, Tracer  # it imports Dynamo
+
+            self._family.tracer = self._family.tracer or Tracer()
+            try:
+                with self.replay.tracing():
+                    trace: Trace = self._family.tracer.trace(module, args, kwargs, _truths)
+                if trace.operators < _LEAST_OPERATORS and not self.replay.budget.is_unlimited:
+                    raise NotOneGraph("it has too few operators to gain")
+            except NotOneGraph as why:
+                if any(each.replays for each in self._traced):
+                    self._own_traces += 1
+                    self.explain(str(why), why.line)
+                else:
+                    self._family.refusal = str(why), why.line
+                    self.refuse(str(why), why.line)
+                return None
+        self._family.traces.append(trace)
+        return trace
+
+    # Buffers for gradients
+
+    def free_buffers(self, weights: Weights, tensors: Sequence[Tensor]) -> GradientBuffers | None:
+        """A set that no other call is using, if there may be one."""
+        followers = self.replay.session.devices.followers
+        key = weights.trained_key, followers is not None and followers.keep_gradients
+        if (sets := self._buffers.get(key)) is None:
+            if len(self._buffers) >= _MOST_CALLS_AT_ONCE:
+                del self._buffers[next(iter(self._buffers))]
+            sets = self._buffers[key] = []
+        for buffers in sets:
+            if not buffers.is_taken:
+                return buffers
+        if len(sets) >= _MOST_CALLS_AT_ONCE:
+            self.explain(f"more than {_MOST_CALLS_AT_ONCE} of its calls wait for their backward")
+            return None
+        sets.append(GradientBuffers(weights.trained_of(tensors), followers, self._copying))
+        return sets[-1]
+
+    def replace_buffers(self, buffers: GradientBuffers, copying: Copying) -> None:
+        """Leave these to the script, which holds some."""
+        self._copying = max(self._copying, copying)
+        for sets in self._buffers.values():
+            sets[:] = [each for each in sets if each is not buffers]
+
+
+def _made_parameters(module: nn.Module) -> list[Tensor]:
+    return [each for each in module.parameters() if not nn.parameter.is_lazy(each)]
+
+
+def _truths(graph: Any, inputs: Sequence[Any]) -> list[bool]:
+    """Test tensors for Dynamo. One that was drawn at random cannot be tested ahead of the call."""
+    from abreast._torch.tracing import NotOneGraph
+
+    home = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else torch.device("cpu")
+    watching = Fingerprinting(inputs, None)
+    with keeping_generators(home), watching.active():
+        truths = list(map(bool, graph(*(each.clone() if isinstance(each, Tensor) else each for each in inputs))))
+    if watching.fingerprint(None).draws:
+        raise NotOneGraph("it branches on a random draw")
+    return truths

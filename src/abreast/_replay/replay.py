@@ -1,0 +1,175 @@
+"""Which calls are candidates for replay: those of the outermost modules that have weights.
+
+Where such a call is not one pure graph, its Python runs as it is written, and its children are the candidates.
+"""
+
+import functools
+import os
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from abreast import _torch
+from abreast._base.import_hooks import patching_imports
+from abreast._base.order import ORDER
+from abreast._base.patching import patched
+from abreast._base.replay_choice import When
+from abreast._base.simulated import Simulated
+from abreast._comm.capture import Capture
+from abreast._replay import entry
+from abreast._replay.budget import Budget
+from abreast._replay.lanes import Lanes
+from abreast._replay.modules import Family, ModuleCalls
+from abreast._replay.replayed_call import Pass
+from abreast._replay.surroundings import autocast_now
+from abreast._split.session import Session
+from abreast._torch import calling, functions
+from abreast._torch.backward_calls import around_backward
+from abreast._torch.cuda_runtime import current_raw_stream
+from abreast._torch.graphs import after_running_out_of_memory
+
+
+class Replay:
+    """For one session, and the thread that has started it."""
+
+    has_run_out: ClassVar[bool] = False  # of a card's memory, since graphs last made way
+
+    def __init__(self, session: Session, when: When) -> None:
+        self.session = session
+        self.budget = Budget(is_unlimited=when == "always")
+        self.lanes = Lanes(session.devices.followers)
+        self._modules: dict[int, dict[Hashable, ModuleCalls | None]] = {}  # by id, since a module need not hash
+        self._references: dict[int, weakref.ref[nn.Module]] = {}
+        self._families: dict[Hashable, Family] = {}
+        self._depth = 0  # of the candidates that are running as they are written
+        self._has_stepped_in_autocast = False
+        self._is_watching_memory = False
+
+    def call(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not self._is_usual() or (calls := self._calls_of(module)) is None:
+            return calling.call_as_written(module)(*args, **kwargs)
+        if Replay.has_run_out:
+            self.give_back_memory()
+        if not self._depth:
+            self.session.tally.called_work += calls.work_if_uncounted
+        self._depth += 1
+        try:
+            return calls.call(module, args, kwargs)
+        finally:
+            self._depth -= 1
+
+    def within(self, call: Callable[[], Any]) -> Any:
+        """Make a candidate's call, in which no other is one."""
+        try:
+            entry.State.thread = None
+            return call()
+        finally:
+            entry.State.thread = threading.get_ident()
+
+    def _is_usual(self) -> bool:
+        """Whether nothing is at work that a replay would pass by."""
+        if Capture.is_under_way or _torch.backward_id() >= 0 or os.getpid() != self.session.process:
+            return False
+        if not calling.is_unobserved(own_modes=Simulated.current is not None) or functions.is_in_forward_mode():
+            return False
+        if self._has_stepped_in_autocast and any(autocast_now()):
+            return False
+        if torch.cuda.is_initialized() and current_raw_stream(torch.cuda.current_device()):
+            return False
+        followers = self.session.devices.followers
+        return followers is None or (followers.stream.is_sound and followers.manner is tuple)
+
+    def _calls_of(self, module: nn.Module) -> ModuleCalls | None:
+        if (modes := self._modules.get(key := id(module))) is None:
+            modes = self._modules[key] = {}
+            # Neither callback is written in Python, where it could swallow a Ctrl-C.
+            self._references[key] = weakref.ref(module, functools.partial(self._modules.pop, key))
+        mode = module.training, torch.is_grad_enabled()
+        if mode not in modes:
+            modes[mode] = None
+            if next(module.parameters(), None) is not None and not isinstance(module, nn.DataParallel):
+                family = self._families.setdefault((mode, *map(type, module.modules())), Family())
+                modes[mode] = ModuleCalls(self, module, family)
+        return modes[mode]
+
+    def tracing(self) -> AbstractContextManager[None]:
+        from abreast._split.compile.backend import traced_as_plain
+
+        return traced_as_plain()
+
+    def before_slow_call(self) -> None:
+        """A call that runs operator by operator cannot use the graphs' memory, and may be larger than any so far."""
+        if self.lanes.nbytes:
+            if not self._is_watching_memory:
+                self._is_watching_memory = True
+                after_running_out_of_memory(functools.partial(setattr, Replay, "has_run_out", True))
+            unused = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+            if unused < 3 * self.lanes.nbytes:
+                self.give_back_memory()
+
+    def give_back_memory(self) -> None:
+        Replay.has_run_out = False
+        with ORDER:
+            self.lanes.clear()
+            for modes in list(self._modules.values()):
+                for calls in filter(None, modes.values()):
+                    calls.forget()
+            if torch.cuda.is_initialized():
+                torch.cuda.empty_cache()
+
+    def note_error(self, error: Exception) -> None:
+        if sys.flags.dev_mode:
+            traceback.print_exception(error)
+
+    def after_step(self, *_: object) -> None:
+        """Within one autocast region, plain PyTorch goes on with its casts of the weights as they were."""
+        self._has_stepped_in_autocast |= any(autocast_now()) and torch.is_autocast_cache_enabled()
+
+
+@contextmanager
+def replaying(replay_of: Callable[[nn.Module], Replay | None]) -> Iterator[None]:
+    """Send the modules' calls on this thread to their `Replay`, if they have one."""
+
+    def route(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if (replay := replay_of(module)) is None:
+            return calling.call_as_written(module)(*args, **kwargs)
+        return replay.call(module, args, kwargs)
+
+    with ExitStack() as stack:
+        stack.enter_context(patched(entry.State, thread=threading.get_ident(), route=staticmethod(route)))
+        stack.enter_context(calling.in_place_of_calls(entry.call))
+        stack.enter_context(around_backward(Pass.noting))
+        stack.enter_context(patching_imports([("torch._dynamo", _traced_through)]))
+        yield
+
+
+def can_replay(session: Session, when: When) -> bool:
+    """One process that drives several cards cannot, and the time of virtual cards says nothing."""
+    is_timed = Simulated.current is None
+    return session.devices.reads_wholes_in_place and (when == "always" or (when == "auto" and is_timed))
+
+
+@contextmanager
+def replaying_all(session: Session, when: When) -> Iterator[None]:
+    """For a whole script."""
+    if not can_replay(session, when):
+        yield
+        return
+    replay = Replay(session, when)
+    with replaying(lambda module: replay), register_optimizer_step_post_hook(replay.after_step):
+        yield
+
+
+def _traced_through(dynamo: object) -> Iterator[AbstractContextManager[None]]:
+    from abreast._torch import compiling
+
+    compiling.trace_through(entry.__file__)
+    return iter(())

@@ -1,0 +1,53 @@
+"""Stepping in front of every module's call, where `Module.compile` would, with no trace of it in any module."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from abreast._base.patching import patched
+from abreast._torch import has_saved_tensor_hooks, transforms_are_active
+from abreast._torch.modes import default_device
+
+_C: Any = torch._C
+_STOCK_CALL = nn.Module._wrapped_call_impl
+# Returns None unless a function that the script has compiled is running.
+compiler_at_work: Callable[[], object] = _C._dynamo.eval_frame.get_eval_frame_callback
+
+
+def in_place_of_calls(call: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Send every module's call to `call(module, *args, **kwargs)`, unless the script has compiled that module."""
+    return patched(nn.Module, _compiled_call_impl=call)
+
+
+def call_as_written(module: nn.Module) -> Callable[..., Any]:
+    """The module's hooks and its `forward`."""
+    return module._call_impl
+
+
+def never_compile_alone(function: Any) -> Any:
+    """Keep Dynamo from compiling a function as a frame of its own. It still looks at what the function calls."""
+    frames = _C._dynamo.eval_frame
+    frames.set_code_exec_strategy(
+        function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    )
+    return function
+
+
+def is_unobserved(*, own_modes: int) -> bool:
+    """Whether no mode, tracer, transform or saved-tensor hook is on, but for so many of our own modes of each kind."""
+    if _C._len_torch_dispatch_stack() > own_modes or torch.jit.is_tracing() or torch.is_anomaly_enabled():
+        return False
+    if _C._len_torch_function_stack() > own_modes + (default_device() is not None):
+        return False
+    is_traced = torch.compiler.is_compiling() or torch.fx._symbolic_trace._is_fx_tracing_flag
+    return not (is_traced or transforms_are_active() or has_saved_tensor_hooks())
+
+
+@contextmanager
+def stock_calls() -> Iterator[None]:
+    """Hide our own wrappers of modules' calls from a tracer."""
+    with patched(nn.Module, __call__=_STOCK_CALL, _compiled_call_impl=None):
+        yield
