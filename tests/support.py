@@ -17,6 +17,7 @@ import abreast
 from abreast._base.geometry import Cut
 from abreast._comm.cards import Cards
 from abreast._comm.one_process import OneProcess
+from abreast._replay.replay import replaying_all
 from abreast._run.execution import Ending
 from abreast._run.follower import virtual_card
 from abreast._run.job import Job, Program
@@ -83,6 +84,13 @@ def leading(count=2, devices=None, **options):
     with Session(devices or followers(count), **options).active() as session:
         yield session
         session.devices.roll_call()
+
+
+@contextlib.contextmanager
+def replaying(count=2, devices=None):
+    """As `abreast run --replay always` does."""
+    with leading(count, devices) as session, replaying_all(session, "always"):
+        yield session
 
 
 @contextlib.contextmanager

@@ -6,8 +6,6 @@ import torch.nn.functional as F
 from support import assert_same, split, splitting
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from abreast._ops.dropout_kernels import mask_bands
-from abreast._ops.generators import GraphSeeks
 from abreast._split.tensor import is_split
 
 pytestmark = pytest.mark.gpu
@@ -45,20 +43,3 @@ def test_attention_is_one_cards_and_torchs_own_kernels_seek(backend, length):
     if not seeks and backend == "CUDNN_ATTENTION":
         pytest.xfail("the masks are right, and every device has run all rows")
     assert seeks
-
-
-def test_a_replayed_graph_draws_the_masks_of_the_generators_present_state():
-    x, graph = torch.ones(1 << 24, device="cuda"), torch.cuda.CUDAGraph()
-    seeks, half = GraphSeeks(x.device), len(x) // 2
-
-    def second_half():
-        return mask_bands(x, 0.5, "seek", x.shape, x.stride(), 0, len(x), half, len(x)), torch.rand(3, device="cuda")
-
-    seeks.rehearse(second_half)
-    results = seeks.capture(graph, second_half)
-    torch.manual_seed(1)
-    expected = [(torch.native_dropout(x, 0.5, True)[1][half:], torch.rand(3, device="cuda")) for _ in range(2)]
-    torch.manual_seed(1)
-    for each in expected:
-        seeks.replay(graph)
-        assert_same(results, each)

@@ -15,8 +15,8 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import abreast
-from abreast._ops.dropout_kernels import mask_bands
-from abreast._ops.generators import GraphSeeks, default_generator
+from abreast._ops.generators import default_generator
+from abreast._replay.replay import replaying_all
 from abreast._split.session import Session
 from abreast._split.tally import Reason
 from stand_in.counts import counting
@@ -118,7 +118,7 @@ def packed_sequences():
 @scenario
 def offsets_after_dropout():
     """How far each kind moves the generator: on whole tensors, on split ones, and in the replay of a CUDA graph."""
-    generator = default_generator(card := torch.device("cuda", 0))
+    generator = default_generator(torch.device("cuda", 0))
     layer, x = nn.Linear(1024, 1024).cuda().half(), torch.zeros(8, 1001, 1024).cuda().half()
     kinds = {"dropout": F.dropout}
     for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION):
@@ -131,14 +131,11 @@ def offsets_after_dropout():
 
     moves = {name: [moved_by(lambda y=y, f=kind: f(y)) for y in (x, layer(x))] for name, kind in kinds.items()}
 
-    def second_half():
-        mask_bands(x, 0.5, "seek", x.shape, x.stride(), 0, x.numel(), x.numel() // 2, x.numel())
-        torch.rand(3, device=card)
-
-    seeks, graph = GraphSeeks(card), torch.cuda.CUDAGraph()
-    rehearsed = moved_by(lambda: seeks.rehearse(second_half))
-    seeks.capture(graph, second_half)
-    moves["graph"] = [rehearsed, moved_by(lambda: seeks.replay(graph))]
+    model = nn.Sequential(layer, nn.Dropout(), nn.Linear(1024, 8).cuda().half(), nn.Dropout())
+    slow = moved_by(lambda: model(x))
+    with replaying_all(Session.current, "always"):
+        moves["graph"] = [slow, [moved_by(lambda: model(x)) for _ in range(3)][-1]]
+    assert abreast.explain().replayed_share
     return {"moves": moves, "seekable": list(Session.current.seekable_kernels.values())}
 
 

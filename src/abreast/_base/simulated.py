@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, ClassVar, Protocol
 
 from abreast._base.patching import patched
@@ -20,9 +20,14 @@ class Simulated:
     current: ClassVar["Simulated | None"] = None
 
     def __init__(
-        self, cards: VirtualCards, in_callback: Callable[[Callable[[], Any]], Any], pass_down: Callable[..., Any]
+        self,
+        cards: VirtualCards,
+        in_callback: Callable[[Callable[[], Any]], Any],
+        pass_down: Callable[..., Any],
+        tracing: Callable[..., AbstractContextManager[None]],
     ) -> None:
-        self.pass_down = pass_down  # for a dispatch mode above the cards' own: see `Operators.pass_down`
+        self.pass_down = pass_down  # for a dispatch mode above the cards' own
+        self.tracing = tracing  # for Dynamo, and for its guards
         self.cards = cards
         self.in_callback = in_callback
         self.has_followers = False  # whether `parallelize` starts some, as it does on real cards

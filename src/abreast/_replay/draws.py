@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from abreast._ops.generators import default_generator, restoring, seek, unnoticed
+from abreast._torch.graphs import register_generator
 
 
 class CardState(NamedTuple):
@@ -54,7 +55,7 @@ class GraphDraws:
         self._default = default_generator(card)
         self._seeks = [(distance, self._default.clone_state()) for distance in distances]
         for _, generator in self._seeks:
-            graph.register_generator_state(generator)
+            register_generator(graph, generator)
 
     @contextmanager
     def capturing(self) -> Iterator[Callable[[int], None]]:

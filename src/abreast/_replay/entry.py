@@ -17,6 +17,7 @@ class State:
 
 @never_compile_alone
 def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_dynamo_compiling() or State.thread != threading.get_ident() or compiler_at_work():
+    is_candidate = not torch.compiler.is_dynamo_compiling() and State.thread is not None
+    if not is_candidate or State.thread != threading.get_ident() or compiler_at_work():
         return module._call_impl(*args, **kwargs)
     return State.route(module, args, kwargs)

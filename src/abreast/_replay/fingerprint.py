@@ -14,13 +14,13 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._base.order import ORDER
-from abreast._base.simulated import Simulated, seeing_cards
+from abreast._base.simulated import Simulated
 from abreast._base.trees import tensors_in
 from abreast._comm.followers import Followers
 from abreast._comm.parcels import checksum, parcel_of
 from abreast._ops.operators import Operator, aten, operator_of
 from abreast._ops.repeatable import repeatable
-from abreast._replay.watching import spelled_out, touches_no_values, written_by
+from abreast._replay.watching import has_subclasses, on_cards, spelled_out, touches_no_values, written_by
 from abreast._split.repeats import run_repeated
 from abreast._torch import modes
 from abreast._torch.holders import StorageName, name_of_storage
@@ -92,10 +92,10 @@ class Fingerprinting(modes.OperatorMode):
     def _run(self, operator: Operator, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Followers repeat no operator that a dispatch mode is yet to see, so this one has them do it."""
         is_virtual_move = Simulated.current is not None and "device" in kwargs
-        if types or self._followers is None or operator.op not in repeatable() or is_virtual_move:
+        if has_subclasses(types) or self._followers is None or operator.op not in repeatable() or is_virtual_move:
             return operator.op(*args, **kwargs)
         with ORDER:
-            return seeing_cards(run_repeated)(self._followers, operator, [*args, *kwargs.values()], list(kwargs))
+            return on_cards(run_repeated, self._followers, operator, [*args, *kwargs.values()], list(kwargs))
 
     def _note(self, operator: Operator, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         results = tensors_in([result])
@@ -105,7 +105,7 @@ class Fingerprinting(modes.OperatorMode):
             return
         if operator.packet is aten.lift_fresh:
             is_plain = _torch.plain_storage(result) is not None
-            call = hash((result.shape, result.dtype, is_plain and seeing_cards(_checksum_of)(result)))
+            call = hash((result.shape, result.dtype, is_plain and on_cards(_checksum_of, result)))
         else:
             options = {name: value for name, value in kwargs.items() if name != "pin_memory"}
             call = hash((operator.op, torch.is_grad_enabled(), self._described([args, sorted(options.items())])))

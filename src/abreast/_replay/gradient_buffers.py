@@ -5,6 +5,7 @@ of them by the next backward. A script that has once held on is given copies fro
 """
 
 import enum
+import functools
 import itertools
 import operator
 import weakref
@@ -16,11 +17,14 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
+from abreast._base.geometry import densified
 from abreast._comm import copies
 from abreast._comm.followers import Followers
+from abreast._comm.groups import share_length
 from abreast._comm.instructions import Remote
 from abreast._replay.replayer import Fixed, fix
 from abreast._replay.weights import Snapshot, entire_mirrors, picker
+from abreast._split.shard.sharded_tensor import ShardedTensor, from_share
 from abreast._torch.holders import Holders
 
 _numbers = itertools.count()
@@ -34,35 +38,47 @@ class Copying(enum.IntEnum):
 
 
 class _Lasting:
-    """Tensors like some weights. `mirrors` are those of `followers`, if they are to have any."""
+    """Memory for some weights' gradients, or for their shares. `followers` have theirs too, if they are given."""
 
-    def __init__(self, weights: Sequence[Tensor], followers: Followers | None) -> None:
+    def __init__(self, weights: Sequence[Any], followers: Followers | None) -> None:
+        self.wrappers = {
+            at: functools.partial(from_share, each.split_storage.shards, window=densified(each.shape, each.stride()))
+            for at, each in enumerate(weights)
+            if isinstance(each, ShardedTensor)
+        }
+        forms = [(each.numel(), each.dtype, each.device, at in self.wrappers) for at, each in enumerate(weights)]
+        count = 1 if followers is None else followers.count
         with _torch.as_kernels_run():
-            self.tensors = list(map(torch.empty_like, weights))
+            self.tensors = [
+                _blanks(0, [forms[at]], count)[0] if at in self.wrappers else torch.empty_like(each)
+                for at, each in enumerate(weights)
+            ]
         self._holders = Holders(self.tensors) if weights else None
         self._followers = followers
-        self.mirrors: list[Remote] = []
-        self.remote: Remote | None = None
+        self.remotes: list[Remote] = []
+        self.remote: Remote | None = None  # of the followers' `Fixed`
         if followers is not None:
-            forms = [(each.numel(), each.dtype, each.device) for each in weights]
-            self.mirrors = followers.run(_blanks, [forms], len(forms))[0]
-            self.remote = followers.make(fix, self.mirrors, None)
+            self.remotes = followers.run(_blanks, [list(map(list, forms)), count], len(forms))[0]
+            self.remote = followers.make(fix, self.remotes, None)
 
     def are_free(self) -> bool:
         return self._holders is None or self._holders.have_let_go()
 
-    def aliases(self, pick: Callable[[Any], Any]) -> list[Tensor]:
-        """Of some that every device has just filled."""
-        tensors = pick(self.tensors)
-        self._adopt_mirrors(pick)
+    def gradients(self, places: Sequence[int]) -> list[Tensor]:
+        """New tensors over the memory that every device has just filled at these places."""
+        self._adopt_mirrors(picker([at for at in places if at not in self.wrappers] if self.wrappers else places))
         with _torch.not_repeating():
-            return list(map(Tensor.detach, tensors))
+            aliases = list(map(Tensor.detach, picker(places)(self.tensors)))
+        if not self.wrappers:
+            return aliases
+        pairs = zip(places, aliases, strict=True)
+        return [self.wrappers[at](each, self.remotes[at]) if at in self.wrappers else each for at, each in pairs]
 
     def _adopt_mirrors(self, pick: Callable[[Any], Any]) -> None:
         tensors = pick(self.tensors)
         if self._followers is None:
             return copies.forget(filter(_torch.is_unwritten, tensors))  # a graph's write leaves no mark
-        mirrors = list(pick(self.mirrors))
+        mirrors = list(pick(self.remotes))
         if entire_mirrors(tensors, self._followers) != mirrors:
             copies.forget(tensors)
             self._followers.mirrors.adopt(tensors, mirrors)
@@ -77,7 +93,8 @@ class GradientBuffers:
         self.number = next(_numbers)
         self.copying = copying
         self._claim: Callable[[], object] = lambda: None
-        self._followers = followers if followers is not None and followers.keep_gradients else None
+        has_shares = any(isinstance(each, ShardedTensor) for each in weights)
+        self._followers = followers if followers is not None and (followers.keep_gradients or has_shares) else None
         self._filled = _Lasting(weights, self._followers)
         self._spare: _Lasting | None = None
         self.own = Fixed(self._filled.tensors)
@@ -96,15 +113,23 @@ class GradientBuffers:
         """Whether the script has let go of every gradient."""
         return self._filled.are_free()
 
+    def is_share(self, place: int) -> bool:
+        return place in self._filled.wrappers
+
     @contextmanager
     def keeping_values(self) -> Iterator[None]:
         """For trials, which write to the buffers. The script may not have cleared its gradients yet."""
-        snapshot = Snapshot(() if self.are_free() else self._filled.tensors)
+        if self.are_free():
+            yield
+            return
+        snapshot, followers = Snapshot(self._filled.tensors), self._followers
+        theirs = followers and followers.make(_snapshot, self.remote)
         try:
             yield
         finally:
             snapshot.restore()
-            copies.forget(self._filled.tensors)
+            if followers is not None and followers.stream.is_sound:
+                followers.run(_restore, [theirs])
 
     def hand_out(self, weights: Sequence[Tensor], places: Sequence[int]) -> list[Tensor]:
         """Return the gradients that a backward has left at these places. `weights` has one for each buffer."""
@@ -114,18 +139,32 @@ class GradientBuffers:
             leaves = [each for each in pick(weights) if each.is_leaf]
             is_safe = len(leaves) == len(places) and type(None) not in map(type, map(_gradient_of, leaves))
         if is_safe or not places:
-            return self._filled.aliases(pick)
+            return self._filled.gradients(places)
         if self._spare is None or not self._spare.are_free():
             self._spare = _Lasting(weights, self._followers)
         with _torch.as_kernels_run():
             _copy(0, Fixed(self._spare.tensors), self.own, places)
         if self._followers is not None:
-            self._followers.run(_copy, [self._spare.remote, self.remote, places], 0, self._spare.mirrors)
-        return self._spare.aliases(pick)
+            self._followers.run(_copy, [self._spare.remote, self.remote, places], 0, self._spare.remotes)
+        return self._spare.gradients(places)
 
 
-def _blanks(device: int, forms: Sequence[tuple[int, torch.dtype, torch.device]]) -> list[Tensor]:
-    return [torch.empty(length, dtype=dtype, device=home) for length, dtype, home in forms]
+def _blanks(device: int, forms: Sequence[Sequence[Any]], devices: int) -> list[Tensor]:
+    blanks = []
+    for length, dtype, home, is_share in forms:
+        longest = share_length(length, devices)
+        own = min(longest, max(length - device * longest, 0)) if is_share else length
+        blanks.append(torch.empty(own, dtype=dtype, device=home))
+    return blanks
+
+
+def _snapshot(device: int, buffers: Fixed) -> list[Any]:
+    return [Snapshot(buffers.tensors)]
+
+
+def _restore(device: int, snapshot: Snapshot) -> list[Tensor]:
+    snapshot.restore()
+    return []
 
 
 def _copy(device: int, targets: Fixed, sources: Fixed, places: Sequence[int]) -> list[Tensor]:

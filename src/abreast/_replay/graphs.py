@@ -6,7 +6,7 @@ and all graphs of a lane share its memory. Whatever the script may keep is copie
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -52,32 +52,35 @@ class HalfGraph:
 
     def prepare(self, passing: Sequence[Tensor], card_state: Sequence[int]) -> list[Tensor]:
         """Do all that could fail before a launch. Returns the memory for `copy_results`."""
-        if self._passing:
-            _torch.copy_each(self._passing, list(map(flat, passing)))
+        _copy(self._passing, passing)
         self._draws.before_replay(card_state)
         return list(map(torch.empty_like, self._results))
 
     def copy_results(self, memories: list[Tensor]) -> list[Tensor]:
-        if memories:
-            _torch.copy_each(memories, self._results)
+        _copy(memories, self._results)
         return memories
 
     def saved_copies(self, passing: Sequence[Tensor], results: Sequence[Tensor]) -> Slots:
         """The script's own tensors among those that backward will read. It may yet write to them through `.data`."""
         tensors = [*passing, *results]
-        return {at: flat(tensors[at]) for at in self._saved}
+        return {at: tensors[at] for at in self._saved}
 
     def copy_back(self, saved_copies: Slots) -> None:
-        if saved_copies:
-            own = [*self._passing, *self._results]
-            _torch.copy_each([own[at] for at in saved_copies], list(saved_copies.values()))
-            saved_copies.clear()
+        own = [*self._passing, *self._results]
+        _copy([own[at] for at in saved_copies], list(saved_copies.values()))
+        saved_copies.clear()
 
     def destroy(self) -> None:
         stock_methods(self._graph).reset()
 
 
-def _emptying(inputs: list[Tensor], others: list[Tensor]) -> Any:
+def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Between dense tensors. As bytes, they all go in one kernel."""
+    if targets:
+        _torch.copy_each(*([flat(each).view(torch.uint8) for each in side] for side in (targets, sources)))
+
+
+def _emptying(inputs: list[Tensor], others: list[Tensor]) -> Iterator[Tensor]:
     """Yield the inputs, and keep none, so that the graph can use their memory again."""
     others.clear()
     inputs.reverse()

@@ -10,6 +10,7 @@ from abreast._comm.capture import Capture
 from abreast._comm.followers import Followers
 from abreast._comm.stream import FollowerLost
 from abreast._replay.gradient_buffers import GradientBuffers
+from abreast._replay.program import reason_for
 from abreast._replay.recording import Given, Recording
 from abreast._replay.replayer import Fixed, GraphName, clear_lanes
 
@@ -47,13 +48,14 @@ class Lanes:
     def take(self, name: GraphName, claim: object) -> None:
         self._lanes[name[0]].user = weakref.ref(claim)
 
-    def capture(self, name: GraphName, recording: Recording, given: Given, buffers: GradientBuffers) -> None:
-        """All devices capture the graphs of this name and find them right, or none has any."""
+    def capture(self, name: GraphName, recording: Recording, given: Given, buffers: GradientBuffers) -> str | None:
+        """All devices capture the graphs of this name and find them right, or none has any. Returns why not."""
         replayers, lane, home = recording.replayers, self._lanes[name[0]], recording.weights.home
         is_larger = recording.nbytes > _GROWTH * lane.nbytes
-        if Capture.has_been_scripts or (is_larger and not self._has_room_for(recording.nbytes - lane.nbytes, home)):
-            recording.may_be_captured = False
-            return
+        if Capture.has_been_scripts:  # whose workspaces a capture of ours would free
+            return "the script has graphs of its own"
+        if is_larger and not self._has_room_for(recording.nbytes - lane.nbytes, home):
+            return "the card has too little memory to spare"
         try:
             recording.try_out(None, given, buffers, is_reference=True)
             if is_larger:
@@ -66,12 +68,13 @@ class Lanes:
         except FollowerLost:
             raise
         except BaseException as error:
-            recording.may_be_captured = False
             replayers.tell("drop_graphs")
             if self._followers is not None:
                 self._followers.stream.forgive()
             if not isinstance(error, Exception):
                 raise
+            return reason_for(error)
+        return None
 
     def clear(self) -> None:
         self._clear(list(range(len(self._lanes))))

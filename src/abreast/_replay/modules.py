@@ -3,19 +3,22 @@
 import functools
 import os
 import time
-from collections.abc import Hashable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from abreast._base.frames import Line, user_line
+from abreast._base.simulated import Simulated
+from abreast._replay.budget import Budget
 from abreast._replay.draws import keeping_generators
 from abreast._replay.fingerprint import Fingerprinting
 from abreast._replay.gradient_buffers import Copying, GradientBuffers
 from abreast._replay.traced_calls import Declined, TracedCalls, Way
 from abreast._replay.weights import Weights
+from abreast._torch import modes
 from abreast._torch.calling import call_as_written
 
 if TYPE_CHECKING:
@@ -39,8 +42,8 @@ class Family:
 
 
 class ModuleCalls:
-    def __init__(self, replay: "Replay", module: nn.Module, family: Family) -> None:
-        self.replay, self.name = replay, type(module).__name__
+    def __init__(self, replay: "Replay", module: nn.Module, family: Family, budget: Budget) -> None:
+        self.replay, self.budget, self.name = replay, budget, type(module).__name__
         self.is_refused = False  # its children are then replayed in its place
         self.has_recorded = False
         self.slow_seconds = self.guard_seconds = 0.0  # of the latest call
@@ -56,7 +59,7 @@ class ModuleCalls:
     def call(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         as_written = functools.partial(call_as_written(module), *args, **kwargs)
         if self.is_refused:
-            return as_written()
+            return self.replay.by_children(as_written)
         start, way, inputs = time.perf_counter(), Way.OTHER_TRACE, ()
         for traced in self._holding(module, args, kwargs):
             self.guard_seconds = time.perf_counter() - start if traced.replays else 0
@@ -67,19 +70,19 @@ class ModuleCalls:
             if way is not Way.OTHER_TRACE:
                 break
         if self.is_refused:
-            return as_written()
+            return self.replay.by_children(as_written)
         self.replay.before_slow_call()
         if way is Way.CHECKED:
-            return traced.checked(inputs, functools.partial(self.replay.within, as_written))
+            return traced.checked(inputs, as_written)
 
         session = self.replay.session
         start, work = time.perf_counter(), session.tally.work
-        result = self.replay.within(as_written)
+        result = as_written()
         self.slow_seconds = time.perf_counter() - start
         if way is Way.AS_WRITTEN:
             traced.note_slow_call(self.slow_seconds)
         home = next(module.parameters(), torch.empty(0)).device
-        self.replay.budget.note_slow_call(self.slow_seconds, (session.tally.work - work) // session.devices.count, home)
+        self.budget.note_slow_call(self.slow_seconds, (session.tally.work - work) // session.devices.count, home)
         return result
 
     def refuse(self, reason: str, line: Line | None = None) -> None:
@@ -100,13 +103,13 @@ class ModuleCalls:
     def _holding(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Yield the traces whose guards hold: its own, its family's, and then a new one."""
         for traced in list(self._traced):
-            if traced.trace.holds_for(module, args, kwargs):
+            if _holds(traced.trace, module, args, kwargs):
                 if traced is not self._traced[0]:
                     self._traced.sort(key=lambda each: each is not traced)
                 yield traced
         known = {id(each.trace) for each in self._traced}
         for trace in self._family.traces[-_MOST_TRACES:]:
-            if id(trace) not in known and trace.holds_for(module, args, kwargs):
+            if id(trace) not in known and _holds(trace, module, args, kwargs):
                 yield self._adopt(trace)
         if self._may_trace(module) and (new := self._trace(module, args, kwargs)) is not None:
             yield self._adopt(new)
@@ -126,23 +129,26 @@ class ModuleCalls:
         if self._family.refusal is not None and not self._traced:
             self.refuse(*self._family.refusal)
             return False
-        if not self.replay.budget.allows(self._seconds_to_trace, is_first=self._own_traces < 2):
+        if not self.budget.allows(self._seconds_to_trace, is_first=self._own_traces < 2):
             return False
         return not any(map(nn.parameter.is_lazy, module.parameters()))  # Dynamo would make them, out of turn
 
     def _trace(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> "Trace | None":
         self._own_traces += 1
-        if self._seconds_to_trace >= _SECONDS_WORTH_A_WORD and not self.replay.budget.is_unlimited:
+        if self._seconds_to_trace >= _SECONDS_WORTH_A_WORD and not self.budget.is_unlimited:
             with suppress(OSError):
                 os.write(2, f"abreast: tracing {self.name} for replay, which takes some seconds\n".encode())
-        with self.replay.budget.spending():
-            from abreast._torch.tracing import NotOneGraph, Tracer  # it imports Dynamo
+        with self.budget.spending():
+            from abreast._split.compile.backend import traced_as_plain  # these import Dynamo
+            from abreast._torch.traced_graphs import NotOneGraph
+            from abreast._torch.tracing import Tracer
 
             self._family.tracer = self._family.tracer or Tracer()
+            test = functools.partial(_truths, modes.present_modes())
             try:
-                with self.replay.tracing():
-                    trace: Trace = self._family.tracer.trace(module, args, kwargs, _truths)
-                if trace.operators < _LEAST_OPERATORS and not self.replay.budget.is_unlimited:
+                with traced_as_plain(), _cards_hidden(next(module.parameters())):
+                    trace: Trace = self._family.tracer.trace(module, args, kwargs, test)
+                if trace.operators < _LEAST_OPERATORS and not self.budget.is_unlimited:
                     raise NotOneGraph("it has too few operators to gain")
             except NotOneGraph as why:
                 if any(each.replays for each in self._traced):
@@ -157,7 +163,7 @@ class ModuleCalls:
 
     # Buffers for gradients
 
-    def free_buffers(self, weights: Weights, tensors: Sequence[Tensor]) -> GradientBuffers | None:
+    def free_buffers(self, weights: Weights, inputs: Sequence[Any]) -> GradientBuffers | None:
         """A set that no other call is using, if there may be one."""
         followers = self.replay.session.devices.followers
         key = weights.trained_key, followers is not None and followers.keep_gradients
@@ -171,7 +177,7 @@ class ModuleCalls:
         if len(sets) >= _MOST_CALLS_AT_ONCE:
             self.explain(f"more than {_MOST_CALLS_AT_ONCE} of its calls wait for their backward")
             return None
-        sets.append(GradientBuffers(weights.trained_of(tensors), followers, self._copying))
+        sets.append(GradientBuffers(weights.trained_of(weights.of(inputs)), followers, self._copying))
         return sets[-1]
 
     def replace_buffers(self, buffers: GradientBuffers, copying: Copying) -> None:
@@ -181,17 +187,26 @@ class ModuleCalls:
             sets[:] = [each for each in sets if each is not buffers]
 
 
+def _cards_hidden(weight: Tensor | None = None) -> AbstractContextManager[None]:
+    return nullcontext() if Simulated.current is None else Simulated.current.tracing(weight)
+
+
+def _holds(trace: "Trace", module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    with _cards_hidden():
+        return trace.holds_for(module, args, kwargs)
+
+
 def _made_parameters(module: nn.Module) -> list[Tensor]:
     return [each for each in module.parameters() if not nn.parameter.is_lazy(each)]
 
 
-def _truths(graph: Any, inputs: Sequence[Any]) -> list[bool]:
+def _truths(within_modes: Callable[[], Any], graph: Any, inputs: Sequence[Any]) -> list[bool]:
     """Test tensors for Dynamo. One that was drawn at random cannot be tested ahead of the call."""
-    from abreast._torch.tracing import NotOneGraph
+    from abreast._torch.traced_graphs import NotOneGraph
 
     home = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else torch.device("cpu")
     watching = Fingerprinting(inputs, None)
-    with keeping_generators(home), watching.active():
+    with within_modes(), keeping_generators(home), watching.active():
         truths = list(map(bool, graph(*(each.clone() if isinstance(each, Tensor) else each for each in inputs))))
     if watching.fingerprint(None).draws:
         raise NotOneGraph("it branches on a random draw")

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from abreast._base.errors import is_out_of_memory
 from abreast._base.geometry import Window
 from abreast._base.trees import leaves, mapped, tensors_in
 from abreast._replay.links import Links
@@ -21,6 +22,14 @@ Slots = dict[int, Any]
 
 class Unrecordable(Exception):
     """A call cannot be replayed. The message says why."""
+
+
+def reason_for(error: Exception) -> str:
+    """Word an error of the lead's or of a follower's for the report."""
+    if is_out_of_memory(error):
+        return "it ran out of memory"
+    _, is_refusal, reason = str(error).rpartition(f"{Unrecordable.__name__}: ")
+    return reason if is_refusal or isinstance(error, Unrecordable) else f"recording failed: {reason[:200]!r}"
 
 
 class View(NamedTuple):

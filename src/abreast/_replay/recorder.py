@@ -14,7 +14,7 @@ from torch import Tensor
 from abreast import _torch
 from abreast._base.geometry import Window, reach_of
 from abreast._base.patching import around, patched, wrapped
-from abreast._base.simulated import Simulated, seeing_cards
+from abreast._base.simulated import Simulated
 from abreast._base.trees import mapped, tensors_in
 from abreast._comm.parcels import bytes_of, is_lazy
 from abreast._comm.recording import TransferRecorder
@@ -22,7 +22,7 @@ from abreast._ops.generators import default_generator
 from abreast._ops.operators import OWN_NAMESPACES, Operator, aten, operator_of
 from abreast._replay.draws import CardState, drawing_on_cpu
 from abreast._replay.program import Collective, Notes, Step, Unrecordable, View, Wait
-from abreast._replay.watching import spelled_out, touches_no_values, written_by
+from abreast._replay.watching import has_subclasses, on_cards, spelled_out, touches_no_values, written_by
 from abreast._torch import modes
 from abreast._torch.holders import StorageName, name_of_storage
 
@@ -119,7 +119,7 @@ class Recorder(modes.OperatorMode, TransferRecorder):
             return op(*args, **kwargs)
         if operator.composite_kernel is not None:
             return spelled_out(self, operator, types, args, kwargs)
-        if types:  # the plans run first, and their operators come back here
+        if has_subclasses(types):  # the plans run first, and their operators come back here
             simulated = Simulated.current
             return NotImplemented if simulated is None else simulated.pass_down(self, op, types, args, kwargs)
         if touches_no_values(operator):
@@ -130,7 +130,7 @@ class Recorder(modes.OperatorMode, TransferRecorder):
         sizes = _sizes_of(written_by(operator, args, kwargs))
         result = op(*args, **kwargs)
         try:
-            seeing_cards(self._note)(operator, args, kwargs, result, before, sizes)
+            on_cards(self._note, operator, args, kwargs, result, before, sizes)
         except Unrecordable as why:
             self._failure = self._failure or str(why)
         return result
@@ -197,13 +197,12 @@ class Recorder(modes.OperatorMode, TransferRecorder):
         return Step(operator.kernel, positional, keywords, is_on_host=is_on_host)
 
     def _note_literal(self, tensor: Tensor) -> None:
-        if name_of_storage(tensor) not in self._slots:
-            slot = self._add(tensor)
-            length = tensor.untyped_storage().nbytes() // tensor.itemsize
-            values = tensor.detach().as_strided((length,), (1,), 0).clone()
-            self._as_made[slot] = tensor.dtype, Window((length,), (1,))
-            self._constants.add(slot)
-            self._steps.append(Step(_clone, [values], made=[slot], gives_one=True, is_on_host=tensor.is_cpu))
+        """For values that no operator has made, and that are the same in every replay."""
+        slot, length = self._add(tensor), tensor.untyped_storage().nbytes() // tensor.itemsize
+        values = tensor.detach().as_strided((length,), (1,), 0).clone()
+        self._as_made[slot] = tensor.dtype, Window((length,), (1,))
+        self._constants.add(slot)
+        self._steps.append(Step(_clone, [values], made=[slot], gives_one=True, is_on_host=tensor.is_cpu))
 
     def _note_draw(self, step: Step, cpu_state: Tensor, offset: int | None) -> bool:
         """Returns whether the operator has drawn."""
@@ -225,7 +224,7 @@ class Recorder(modes.OperatorMode, TransferRecorder):
 
     def note_collective(self, group: Any, method: str, /, *args: Any) -> Any:
         work = getattr(group, method)(*args)
-        views = seeing_cards(mapped)(list(args), Tensor, self._view)
+        views = on_cards(mapped, list(args), Tensor, self._view)
         is_on_streams = not isinstance(group, torch.distributed.ProcessGroupGloo)
         step = Step(Collective(method, is_on_streams), views, is_kept=True, is_on_host=not is_on_streams)
         self._constants -= step.read

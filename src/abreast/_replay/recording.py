@@ -4,9 +4,9 @@ That run leaves no trace. It works on copies of the passing inputs, and the weig
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,7 +33,8 @@ from abreast._split.tally import Tally
 from abreast._torch.functions import writes_to
 from abreast._torch.holders import name_of_storage
 
-Graph = Callable[..., Sequence[Any]]
+if TYPE_CHECKING:
+    from abreast._torch.tracing import Trace
 
 
 class Backward(NamedTuple):
@@ -52,17 +53,16 @@ class Given(NamedTuple):
     """A call's inputs, as programs take them."""
 
     inputs: Sequence[Any]
-    weights: Sequence[Tensor]
+    weights: Sequence[Tensor]  # their memories
     mirrors: Remote | None
     passing: list[Any]  # in rows or plain, and numbers
     memories: Memories
 
     @classmethod
     def of(cls, inputs: Sequence[Any], weights: Weights, passing: list[Any]) -> "Given":
-        tensors = weights.of(inputs)
         with _torch.as_kernels_run():
             memories = memories_of([each for each in passing if isinstance(each, Tensor)])
-        return cls(inputs, tensors, weights.mirrored(tensors), passing, memories)
+        return cls(inputs, weights.memories_of(inputs), weights.on_followers(inputs), passing, memories)
 
 
 class Recording:
@@ -71,7 +71,7 @@ class Recording:
     def __init__(
         self,
         session: Session,
-        graph: Graph,
+        trace: "Trace",
         weights: Weights,
         given: Given,
         buffers: GradientBuffers,
@@ -79,7 +79,8 @@ class Recording:
         backward: Backward | None,
     ) -> None:
         """With no `backward`, it expects a gradient for each output that no other was computed from."""
-        self.session, self.graph, self.weights = session, graph, weights
+        self.session, self.graph, self.weights = session, trace.graph, weights
+        self._finish = trace.finish
         self.surroundings = Surroundings.now()
         self.replayers = Replayers(weights.home, session.devices.followers)
         self.replayers.own.sampled_weights = weights.written
@@ -150,6 +151,8 @@ class Recording:
                 if followers.outlet is not None and (helper := connected_extension()) is not None:
                     helper.follow(False)
                     stack.callback(helper.follow, True)
+            if (shares := self.session.gradients.shares) is not None:
+                stack.enter_context(shares.apart(given.inputs))
             self.weights.forget_other_copies(given.weights)
             yield
 
@@ -196,9 +199,10 @@ class Recording:
         fingerprinting = Fingerprinting(twins, self.session.devices.followers)
         with torch.set_grad_enabled(modes[1]), autocast_as(modes[0].autocast), fingerprinting.active():
             results = self.graph(*twins)
+            returned = results if self._finish is None else self._finish(twins, results)
             if (Surroundings.now(), torch.is_grad_enabled()) != modes:
                 raise Unrecordable("it changes one of torch's modes for good")
-        self.fingerprint = fingerprinting.fingerprint(results)
+        self.fingerprint = fingerprinting.fingerprint(returned)
         if not self.fingerprint.agrees_with(python):
             raise DiffersFromPython
         self.changed_versions = [at for at, each in enumerate(given.weights) if writes_to(each) != versions[at]]
@@ -232,12 +236,13 @@ class Recording:
         own = [Fixed(given.weights), [*made.own, *[recorder.cpu_state()] * self.cpu_draws], buffers.own, blank.own]
         self.replayers.tell("turn", own, [given.mirrors, made.remotes, buffers.remote, blank.remotes])
 
-        store, before = GradientStore(buffers, self.session.devices.followers), tally.since(Tally())
+        store, before = GradientStore(buffers, self.session), tally.since(Tally())
         states = CardState.of(self.weights.home), recorder.cpu_state()
         wanted = sorted(set().union(*(self.outputs[at].inputs for at in seeded)))
         for place, at in enumerate(self.weights.trained):
             if self.weights.places[at] in wanted:
-                twins[self.weights.places[at]].register_hook(functools.partial(store.arrived, place))
+                weight = given.inputs[self.weights.places[at]]
+                twins[self.weights.places[at]].register_hook(functools.partial(store.arrived, place, weight))
         with autocast_as(self.backward.autocast):
             ends, starts = [results[at] for at in seeded], [twins[at] for at in wanted]
             found = torch.autograd.grad(ends, starts, seeds, allow_unused=True) if wanted else ()

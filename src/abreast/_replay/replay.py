@@ -5,12 +5,10 @@ Where such a call is not one pure graph, its Python runs as it is written, and i
 
 import functools
 import os
-import sys
 import threading
-import traceback
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar
 
 import torch
@@ -42,9 +40,9 @@ class Replay:
 
     has_run_out: ClassVar[bool] = False  # of a card's memory, since graphs last made way
 
-    def __init__(self, session: Session, when: When) -> None:
+    def __init__(self, session: Session) -> None:
         self.session = session
-        self.budget = Budget(is_unlimited=when == "always")
+        self._budgets = {"auto": Budget(is_unlimited=False), "always": Budget(is_unlimited=True)}
         self.lanes = Lanes(session.devices.followers)
         self._modules: dict[int, dict[Hashable, ModuleCalls | None]] = {}  # by id, since a module need not hash
         self._references: dict[int, weakref.ref[nn.Module]] = {}
@@ -53,26 +51,25 @@ class Replay:
         self._has_stepped_in_autocast = False
         self._is_watching_memory = False
 
-    def call(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if not self._is_usual() or (calls := self._calls_of(module)) is None:
+    def call(self, when: When, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not self._is_usual() or (calls := self._calls_of(module, when)) is None:
             return calling.call_as_written(module)(*args, **kwargs)
         if Replay.has_run_out:
             self.give_back_memory()
         if not self._depth:
             self.session.tally.called_work += calls.work_if_uncounted
-        self._depth += 1
         try:
+            self._depth += 1
+            entry.State.thread = None  # its children are no candidates, unless it is refused
             return calls.call(module, args, kwargs)
         finally:
+            entry.State.thread = threading.get_ident()
             self._depth -= 1
 
-    def within(self, call: Callable[[], Any]) -> Any:
-        """Make a candidate's call, in which no other is one."""
-        try:
-            entry.State.thread = None
-            return call()
-        finally:
-            entry.State.thread = threading.get_ident()
+    def by_children(self, call: Callable[[], Any]) -> Any:
+        """Make a refused module's call as it is written."""
+        entry.State.thread = threading.get_ident()
+        return call()
 
     def _is_usual(self) -> bool:
         """Whether nothing is at work that a replay would pass by."""
@@ -87,23 +84,18 @@ class Replay:
         followers = self.session.devices.followers
         return followers is None or (followers.stream.is_sound and followers.manner is tuple)
 
-    def _calls_of(self, module: nn.Module) -> ModuleCalls | None:
+    def _calls_of(self, module: nn.Module, when: When) -> ModuleCalls | None:
         if (modes := self._modules.get(key := id(module))) is None:
             modes = self._modules[key] = {}
             # Neither callback is written in Python, where it could swallow a Ctrl-C.
             self._references[key] = weakref.ref(module, functools.partial(self._modules.pop, key))
-        mode = module.training, torch.is_grad_enabled()
+        mode = module.training, torch.is_grad_enabled(), when
         if mode not in modes:
             modes[mode] = None
             if next(module.parameters(), None) is not None and not isinstance(module, nn.DataParallel):
                 family = self._families.setdefault((mode, *map(type, module.modules())), Family())
-                modes[mode] = ModuleCalls(self, module, family)
+                modes[mode] = ModuleCalls(self, module, family, self._budgets[when])
         return modes[mode]
-
-    def tracing(self) -> AbstractContextManager[None]:
-        from abreast._split.compile.backend import traced_as_plain
-
-        return traced_as_plain()
 
     def before_slow_call(self) -> None:
         """A call that runs operator by operator cannot use the graphs' memory, and may be larger than any so far."""
@@ -125,29 +117,20 @@ class Replay:
             if torch.cuda.is_initialized():
                 torch.cuda.empty_cache()
 
-    def note_error(self, error: Exception) -> None:
-        if sys.flags.dev_mode:
-            traceback.print_exception(error)
-
     def after_step(self, *_: object) -> None:
         """Within one autocast region, plain PyTorch goes on with its casts of the weights as they were."""
         self._has_stepped_in_autocast |= any(autocast_now()) and torch.is_autocast_cache_enabled()
 
 
 @contextmanager
-def replaying(replay_of: Callable[[nn.Module], Replay | None]) -> Iterator[None]:
-    """Send the modules' calls on this thread to their `Replay`, if they have one."""
-
-    def route(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if (replay := replay_of(module)) is None:
-            return calling.call_as_written(module)(*args, **kwargs)
-        return replay.call(module, args, kwargs)
-
-    with ExitStack() as stack:
-        stack.enter_context(patched(entry.State, thread=threading.get_ident(), route=staticmethod(route)))
-        stack.enter_context(calling.in_place_of_calls(entry.call))
-        stack.enter_context(around_backward(Pass.noting))
-        stack.enter_context(patching_imports([("torch._dynamo", _traced_through)]))
+def routing_calls(route: Callable[[nn.Module, Sequence[Any], dict[str, Any]], Any]) -> Iterator[None]:
+    """Send the calls of the outermost modules on this thread to `route`, which passes them on to a `Replay`."""
+    with (
+        patched(entry.State, thread=threading.get_ident(), route=staticmethod(route)),
+        calling.in_place_of_calls(entry.call),
+        around_backward(Pass.noting),
+        patching_imports([("torch._dynamo", _traced_through)]),
+    ):
         yield
 
 
@@ -163,8 +146,8 @@ def replaying_all(session: Session, when: When) -> Iterator[None]:
     if not can_replay(session, when):
         yield
         return
-    replay = Replay(session, when)
-    with replaying(lambda module: replay), register_optimizer_step_post_hook(replay.after_step):
+    replay = Replay(session)
+    with routing_calls(functools.partial(replay.call, when)), register_optimizer_step_post_hook(replay.after_step):
         yield
 
 

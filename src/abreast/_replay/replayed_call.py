@@ -25,7 +25,7 @@ from abreast._replay.recording import Backward, Given, Recording, aliases_of
 from abreast._replay.replayer import BACKWARD, FORWARD, Fixed, GraphName
 from abreast._replay.surroundings import autocast_now
 from abreast._replay.values import Form, memories_of
-from abreast._replay.weights import Snapshot, whereabouts
+from abreast._replay.weights import Snapshot
 from abreast._torch import functions, settings
 from abreast._torch.holders import storages_of
 
@@ -228,6 +228,10 @@ class ReplayedCall:
         places = [*self.recording.watched, *[-1] * len(self.recording.saved_outputs)]
         return [at for at, now, then in zip(places, versions, self._versions, strict=True) if now != then]
 
+    def _are_weights_in_place(self) -> bool:
+        assert self._given is not None
+        return storages_of(self.recording.weights.memories_of(self._given.inputs)) == self._storages
+
     def _rewritten_inputs(self) -> dict[int, Tensor]:
         """The earlier values of the inputs that were cut, and then written past their counters, as through `.data`."""
         found = {}
@@ -245,8 +249,8 @@ class ReplayedCall:
         with _torch.as_kernels_run():
             passing = memories_of(conformed)
         tensors, mirrors = given.weights, given.mirrors
-        if storages_of(tensors) == self._storages:
-            mirrors = weights.mirrored(tensors)  # they may have been written through `.data`
+        if self._are_weights_in_place():
+            mirrors = weights.on_followers(given.inputs)  # they may have been written through `.data`
         else:
             tensors = [each.new_empty(0).set_(storage) for each, storage in zip(tensors, self._storages, strict=True)]
 
@@ -264,7 +268,7 @@ class ReplayedCall:
         with _torch.as_kernels_run():
             each_own, each_remote = iter(memories), iter(remotes)
             found = {at: form.build(each_own, each_remote) for at, form in recording.gradients.items()}
-        handed = buffers.hand_out(weights.trained_of(given.weights), recording.filled)
+        handed = buffers.hand_out(weights.trained_of(weights.of(given.inputs)), recording.filled)
         found.update(zip(recording.filled_places, handed, strict=True))
         return list(map(found.get, recording.wanted))
 
@@ -298,7 +302,7 @@ class ReplayedCall:
         """Return the graph's results, and the inputs that they descend from."""
         recording, given = self.recording, self._given
         assert given is not None
-        if self._changed_places() or whereabouts(given.weights) != recording.weights.whereabouts:
+        if self._changed_places() or not self._are_weights_in_place():
             raise RuntimeError(
                 f"{user_line()}: this backward needs a replayed call to be run again, and {_MODIFIED}. "
                 "Change its inputs and weights after backward, or use --replay never."

@@ -202,7 +202,8 @@ class Replayer:
         if not self.program.can_be_captured or self._makes_host_wait:
             raise Unrecordable("it has work for the host")
         lane, fixed = self.lanes[name[0]], [weights.captured, buffers.captured]
-        halves = lane.capture(self.program, fixed, self._forms, self._home, self._links)
+        with _torch.as_kernels_run():
+            halves = lane.capture(self.program, fixed, self._forms, self._home, self._links)
         lane.graphs.setdefault(self, {})[name[1]] = halves
 
     def graphs_named(self, name: GraphName) -> list[HalfGraph] | None:

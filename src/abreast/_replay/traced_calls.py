@@ -2,7 +2,9 @@
 
 import enum
 import statistics
+import sys
 import time
+import traceback
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,12 +24,12 @@ from abreast._comm.stream import FollowerLost
 from abreast._replay.budget import STEP_FOR_FORWARD
 from abreast._replay.fingerprint import Fingerprint, Fingerprinting
 from abreast._replay.gradient_buffers import Copying, GradientBuffers
-from abreast._replay.program import Unrecordable
+from abreast._replay.program import Unrecordable, reason_for
 from abreast._replay.recording import Backward, DiffersFromPython, Given, Recording
 from abreast._replay.replayed_call import Obstacle, ReplayedCall
 from abreast._replay.surroundings import Surroundings
 from abreast._replay.values import description_of, in_rows_or_plain
-from abreast._replay.weights import Weights, whereabouts
+from abreast._replay.weights import Weights, are_cut, whereabouts
 from abreast._split.tally import Tally
 from abreast._torch.holders import storage_ids
 
@@ -82,7 +84,7 @@ class TracedCalls:
         self._written: set[int] = set()
         self._unsteady: set[int] = set()  # what the module holds, and yet replaces from call to call
         self._moves = 0
-        self._next_check = _FIRST_RECHECK_IN_TESTS if self._replay.budget.is_unlimited else _FIRST_RECHECK
+        self._next_check = _FIRST_RECHECK_IN_TESTS if self._owner.budget.is_unlimited else _FIRST_RECHECK
         self._latest = _Shape()
         self.forget()
 
@@ -106,17 +108,20 @@ class TracedCalls:
             if shape.python is None or self.replays >= self._next_check:
                 raise Declined(Way.CHECKED if shape.python or self._may_record(shape) else Way.AS_WRITTEN, inputs)
             with ORDER:
-                return self._replayed(shape, inputs, passing)
+                results = self._replayed(shape, inputs, passing)
         except Unrecordable as why:
             self._owner.refuse(str(why))
             raise Declined(Way.AS_WRITTEN) from None
+        return results if self.trace.finish is None else self.trace.finish(inputs, results)
 
     # Which recording serves
 
     def _shape_of(self, inputs: Sequence[Any]) -> tuple[_Shape, list[Any]]:
         """Also returns the passing inputs, with any pending sum added up."""
+        if self._session.gradients.shares is not None and not are_cut(inputs):
+            raise Declined(Way.AS_WRITTEN)
         weights = self._weights
-        if weights is None or not self._are_in_place(weights, inputs):
+        if weights is None or whereabouts(weights.memories_of(inputs)) != weights.whereabouts:
             weights = self._bind(inputs)
         passing = [in_rows_or_plain(each) if isinstance(each, Tensor) else each for each in weights.passing_of(inputs)]
         followers = self._session.devices.followers
@@ -125,15 +130,12 @@ class TracedCalls:
         self._latest = self._shapes.find(key) or self._shapes.keep(key, _Shape())
         return self._latest, passing
 
-    def _are_in_place(self, weights: Weights, inputs: Sequence[Any]) -> bool:
-        return whereabouts(weights.of(inputs)) == weights.whereabouts
-
     def _bind(self, inputs: Sequence[Any]) -> Weights:
         if (old := self._weights) is not None:
             self._moves += 1
             if self._moves > _MOST_MOVES:
                 raise Unrecordable("its weights, or the inputs that it writes, move in every call")
-            now = zip(old.places, *whereabouts(old.of(inputs)), *old.whereabouts, strict=True)
+            now = zip(old.places, *whereabouts(old.memories_of(inputs)), *old.whereabouts, strict=True)
             self._unsteady |= {place for place, *where in now if where[:2] != where[2:]}
         self.forget()
 
@@ -159,7 +161,7 @@ class TracedCalls:
         return is_taken
 
     def _may_record(self, shape: _Shape) -> bool:
-        budget, is_first = self._replay.budget, not self._owner.has_recorded
+        budget, is_first = self._owner.budget, not self._owner.has_recorded
         if budget.is_unlimited:
             return True
         seconds = _RECORDING_FOR_CALL * self._owner.slow_seconds
@@ -170,7 +172,7 @@ class TracedCalls:
     def checked(self, inputs: Sequence[Any], call: Any) -> Any:
         """Make the call as it is written, and take its fingerprint. Raises if replays have been doing otherwise."""
         followers, tally = self._session.devices.followers, self._session.tally
-        with self._replay.budget.spending():
+        with self._owner.budget.spending():
             torch.clear_autocast_cache()  # or a cast of an earlier call would pass for a tensor from nowhere
             tests, python = Fingerprinting(inputs, followers), Fingerprinting(inputs, followers)
             with tests.active():
@@ -217,11 +219,11 @@ class TracedCalls:
         start, weights, replay = time.perf_counter(), self._weights, self._replay
         assert weights is not None
         given = Given.of(inputs, weights, passing)
-        buffers = self._owner.free_buffers(weights, given.weights)
+        buffers = self._owner.free_buffers(weights, inputs)
         if buffers is None or self._has_written_alias(weights, given):
             raise Declined(Way.AS_WRITTEN)
         recording, name = shape.recordings.get(shape.backward), None
-        if recording is not None and not recording.are_outputs_alike and _torch.have_hooks(given.weights):
+        if recording is not None and not recording.are_outputs_alike and _torch.have_hooks(weights.of(inputs)):
             raise Declined(Way.AS_WRITTEN)  # the hook of a weight that no used output needs would be called with None
         if recording is not None and recording.may_be_captured:
             name = replay.lanes.name_for(buffers)
@@ -251,12 +253,18 @@ class TracedCalls:
         """Make the recording that is lacking, or else its graphs."""
         assert self._weights is not None and shape.python is not None
         self._session.devices.roll_call()  # an earlier error is the script's, and must not pass for ours
-        with self._replay.budget.spending(), self._undoing_on_error(is_final=True), buffers.keeping_values():
+        with self._owner.budget.spending(), self._undoing_on_error(is_final=True), buffers.keeping_values():
             if (recording := shape.recordings.get(shape.backward)) is not None:
-                return self._replay.lanes.capture(self._replay.lanes.name_for(buffers), recording, given, buffers)
-            graph, self._owner.has_recorded = self.trace.graph, True
+                lanes = self._replay.lanes
+                if (reason := lanes.capture(lanes.name_for(buffers), recording, given, buffers)) is not None:
+                    recording.may_be_captured = False
+                    self._owner.explain(f"it is replayed step by step, with no CUDA graph, since {reason}")
+                return
+            self._owner.has_recorded = True
             try:
-                recording = Recording(self._session, graph, self._weights, given, buffers, shape.python, shape.backward)
+                recording = Recording(
+                    self._session, self.trace, self._weights, given, buffers, shape.python, shape.backward
+                )
             except DiffersFromPython:
                 shape.python, shape.mismatches = None, shape.mismatches + 1
                 if shape.mismatches < _TRIES:  # the Python may have been filling a cache
@@ -275,17 +283,18 @@ class TracedCalls:
         except Exception as error:
             if (followers := self._session.devices.followers) is not None:
                 followers.stream.forgive()
-            self._replay.note_error(error)
+            if sys.flags.dev_mode:  # for whoever works on abreast
+                traceback.print_exception(error)
             self._owner.forget()
             if is_out_of_memory(error):
                 self._replay.give_back_memory()
             if is_final or is_out_of_memory(error):
-                raise Unrecordable(_reason_for(error)) from None
+                raise Unrecordable(reason_for(error)) from None
             raise Declined(Way.AS_WRITTEN) from None
 
     def judge(self, shape: _Shape, seconds: float, *, is_forward: bool = True) -> None:
         """Count the host's time for a replayed forward, or for a backward that could not be replayed."""
-        if self._replay.budget.is_unlimited:
+        if self._owner.budget.is_unlimited:
             return
         saved = -seconds
         if is_forward:
@@ -293,7 +302,7 @@ class TracedCalls:
             steps = STEP_FOR_FORWARD if torch.is_grad_enabled() else 1
             saved = steps * (statistics.median(shape.slow_seconds) - seconds - self._owner.guard_seconds)
         shape.saved_seconds += saved
-        self._replay.budget.note_saving(saved)
+        self._owner.budget.note_saving(saved)
         if shape.uses >= _USES_TO_JUDGE and shape.saved_seconds <= 0:
             shape.is_slower, shape.recordings = True, {}
             self._owner.explain("its replays were no faster")
@@ -322,10 +331,3 @@ class _Listener:
 
     def meeting(self, obstacle: Obstacle, call: ReplayedCall, backward: Backward) -> Any:
         return self.calls.meeting(self.shape, obstacle, call, backward)
-
-
-def _reason_for(error: Exception) -> str:
-    if is_out_of_memory(error):
-        return "it ran out of memory"
-    _, is_refusal, reason = str(error).rpartition(f"{Unrecordable.__name__}: ")  # as a follower words it
-    return reason if is_refusal or isinstance(error, Unrecordable) else f"recording it failed ({reason[:200]})"

@@ -43,7 +43,7 @@ def description_of(value: Any) -> Hashable:
         return value
     if isinstance(value, SplitTensor):
         return value.split_layout
-    return value.shape, value.stride(), is_misaligned(value)
+    return value.shape, value.stride(), value.device, is_misaligned(value)
 
 
 def is_misaligned(tensor: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """The inputs of a call that stay where they are from call to call: weights and buffers.
 
-A CUDA graph reads them at their addresses, and followers read their mirrors. Checking both must cost next to nothing for
-each weight, so it is done in a few passes of builtins.
+A CUDA graph reads them at their addresses, and followers read their mirrors. To check both must cost next to nothing for
+each weight, so it takes a few passes of builtins.
 """
 
 import itertools
@@ -18,6 +18,7 @@ from abreast._comm.followers import Followers
 from abreast._comm.instructions import Remote
 from abreast._replay.program import Unrecordable
 from abreast._replay.replayer import fix
+from abreast._split.shard.sharded_tensor import ShardedTensor
 from abreast._torch.holders import storage_ids, storages_of
 
 _MOST_MIRRORED_BYTES = 16 << 20  # of a buffer. A data set that a module holds must not go to every card.
@@ -32,74 +33,96 @@ def whereabouts(tensors: Sequence[Tensor]) -> tuple[list[int], list[int]]:
     return list(map(_torch.address_of, tensors)), list(map(Tensor.storage_offset, tensors))  # type: ignore[arg-type]
 
 
+def are_cut(inputs: Sequence[Any]) -> bool:
+    """Under `--shard`: whether no weight is whole for now, as it is while anything else holds its memory."""
+    return all(each.split_storage.memory is None for each in inputs if isinstance(each, ShardedTensor))
+
+
 class Weights:
-    """It holds none of them, so that a model which the script drops is freed."""
+    """It holds none of them, so that a model which the script drops is freed.
+
+    Programs are given their *memories*: each weight itself, or this device's share if it is sharded.
+    """
 
     def __init__(
         self, inputs: Sequence[Any], places: Sequence[int], written: Sequence[int], followers: Followers | None
     ) -> None:
-        """`places` and `written` count among the graph's inputs."""
+        """`places` and `written` count among the graph's inputs. All attributes of that kind count among the weights."""
         self.places = places
         self.passing_places = sorted(set(range(len(inputs))) - set(places))
         self.of, self.passing_of = picker(places), picker(self.passing_places)
-        self.written = [places.index(at) for at in written]  # these and all below count among the weights
+        self.written = [places.index(at) for at in written]
         self.written_of = picker(self.written)
         tensors = self.of(inputs)
-        if any(type(each) not in (Tensor, nn.Parameter) or _torch.plain_storage(each) is None for each in tensors):
-            raise Unrecordable("it has a weight of an unusual kind, or writes to a split input")
+        self._sharded = [at for at, each in enumerate(tensors) if isinstance(each, ShardedTensor)]
+        memories = self.memories_of(inputs)
+        is_plain = all(type(x) in (Tensor, nn.Parameter) and _torch.plain_storage(x) is not None for x in memories)
+        if not is_plain or not set(self._sharded).isdisjoint(self.written):
+            raise Unrecordable("it has a weight of an unusual kind, or writes to a split tensor")
         self.home = next((each.device for each in tensors if each.is_cuda), torch.device("cpu"))
+        self.whereabouts = whereabouts(memories)
+        self.written_storages = set(storage_ids(storages_of(self.written_of(memories))))
+
         self.trained = [at for at, each in enumerate(tensors) if each.requires_grad and torch.is_grad_enabled()]
         self.trained_of = picker(self.trained)
-        trained = self.trained_of(tensors)
-        self.trained_key = hash((*map(tuple, whereabouts(trained)), *((x.shape, x.stride(), x.dtype) for x in trained)))
-        self.whereabouts = whereabouts(tensors)
-        self.written_storages = set(storage_ids(storages_of(self.written_of(tensors))))
+        forms = ((each.shape, each.stride(), each.dtype) for each in self.trained_of(tensors))
+        self.trained_key = hash((*map(tuple, whereabouts(self.trained_of(memories))), *forms))
 
         self._followers = followers
-        storages = storage_ids(storages_of(tensors))
-        self._mirrored_of = picker(
-            [
-                at
-                for at, tensor in enumerate(tensors)
-                if followers is not None and storages[at] not in self.written_storages and self._is_shared(tensor)
-            ]
-        )
+        storages = storage_ids(storages_of(memories))
+        unwritten = (at for at, storage in enumerate(storages) if storage not in self.written_storages)
+        self._mirrored_of = picker([at for at in unwritten if followers is not None and self._is_mirrored(tensors[at])])
         self._mirrors: list[Any] | None = None
+        self._shares: list[Remote] = []
         self._fixed: Remote | None = None
 
-    def _is_shared(self, tensor: Tensor) -> bool:
+    def _is_mirrored(self, tensor: Tensor) -> bool:
         """Whether followers read a mirror of it. Otherwise their programs are sent what they need in each replay."""
+        if isinstance(tensor, ShardedTensor):
+            return False
         nbytes = tensor.untyped_storage().nbytes()
         is_worth_it = isinstance(tensor, nn.Parameter) or nbytes <= _MOST_MIRRORED_BYTES
         return tensor.device == self.home and nbytes > 0 and is_worth_it
 
-    def mirrored(self, tensors: Sequence[Tensor]) -> Remote | None:
+    def memories_of(self, inputs: Sequence[Any]) -> Sequence[Tensor]:
+        tensors: Sequence[Any] = self.of(inputs)
+        if not self._sharded:
+            return tensors
+        memories = list(tensors)
+        for at in self._sharded:
+            memories[at] = tensors[at].split_storage.share()
+        return memories
+
+    def on_followers(self, inputs: Sequence[Any]) -> Remote | None:
         """Send what the followers lack. Returns what stands for their `Fixed`."""
         if (followers := self._followers) is None:
             return None
-        shared, mirrors = self._mirrored_of(tensors), followers.mirrors
-        is_unchanged = all(map(_torch.is_unwritten, shared)) and self._mirrors == entire_mirrors(shared, followers)
-        if not is_unchanged or mirrors.are_checked:
+        tensors = self.of(inputs)
+        wholes, mirrors = self._mirrored_of(tensors), self._mirrors
+        shares = [tensors[at].split_storage.remote for at in self._sharded]
+        is_unchanged = all(map(_torch.is_unwritten, wholes)) and mirrors == entire_mirrors(wholes, followers)
+        if not is_unchanged or followers.mirrors.are_checked:
             followers.open_cards(self.home)
-            if (now := list(map(mirrors.entire, shared))) != self._mirrors:
-                self._fixed, self._mirrors = followers.make(fix, now, self._fixed), now
+            mirrors = list(map(followers.mirrors.entire, wholes))
+        if mirrors != self._mirrors or shares != self._shares:
+            self._fixed = followers.make(fix, [*mirrors, *shares], self._fixed)  # type: ignore[misc]
+            self._mirrors, self._shares = mirrors, shares
         return self._fixed
 
-    def keep_mirrors(self, tensors: Sequence[Tensor]) -> None:
+    def keep_mirrors(self, memories: Sequence[Tensor]) -> None:
         """After a program has run: some kernels ask to write what they only read."""
-        if unmarked := list(itertools.filterfalse(_torch.is_unwritten, self._mirrored_of(tensors))):
+        if unmarked := list(itertools.filterfalse(_torch.is_unwritten, self._mirrored_of(memories))):
             _torch.watch_writes(unmarked)
 
-    def forget_written(self, tensors: Sequence[Tensor]) -> None:
+    def forget_written(self, memories: Sequence[Tensor]) -> None:
         """A graph's write leaves no mark, and followers do not repeat it."""
-        copies.forget(filter(_torch.is_unwritten, self.written_of(tensors)))
+        copies.forget(filter(_torch.is_unwritten, self.written_of(memories)))
 
-    def forget_other_copies(self, tensors: Sequence[Tensor]) -> None:
+    def forget_other_copies(self, memories: Sequence[Tensor]) -> None:
         """Before a recording, in which the followers may have nothing of these tensors but their `Fixed`."""
         if self._followers is not None:
-            shared = self._mirrored_of(tensors)
-            copies.forget(tensors)
-            self._followers.mirrors.adopt(shared, self._mirrors or [])
+            copies.forget(memories)
+            self._followers.mirrors.adopt(self._mirrored_of(memories), self._mirrors or [])
 
 
 def entire_mirrors(tensors: Sequence[Tensor], followers: Followers) -> list[Any]:

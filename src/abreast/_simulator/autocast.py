@@ -113,7 +113,8 @@ def _kernel(machine: Machine, op: Any, policy: Policy, casts: _Casts) -> Callabl
     is_told = policy is _unless_told and any(each.name == "dtype" for each in _torch.schema(op).arguments)
 
     def is_eligible(tensor: Tensor) -> bool:
-        return tensor.is_floating_point() and tensor.dtype is not torch.float64 and machine.place_of(tensor) != CPU
+        is_on_card = machine.is_tracing or machine.place_of(tensor) != CPU
+        return tensor.is_floating_point() and tensor.dtype is not torch.float64 and is_on_card
 
     def cast(value: Any, dtype: torch.dtype) -> Any:
         if isinstance(value, list | tuple):

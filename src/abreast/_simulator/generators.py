@@ -9,7 +9,8 @@ import struct
 import threading
 import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -34,6 +35,7 @@ class CardGenerator(_STOCK):
         self._device = device
         self._seed, self._offset = 67280421310721, 0  # torch's default seed
         self.was_seeded = True  # or moved, since cuDNN last asked
+        self.captured_state = self  # that a graph which is capturing will draw from
         _on_cards[modes.generator_id(self)] = self
 
     @property
@@ -55,6 +57,8 @@ class CardGenerator(_STOCK):
         return self._offset
 
     def set_offset(self, offset: int) -> "CardGenerator":
+        if Machine.current is not None:
+            Machine.current.refuse_while_capturing("a generator's offset is set")
         self._offset, self.was_seeded = offset, True
         return self
 
@@ -65,6 +69,23 @@ class CardGenerator(_STOCK):
 
     def graphsafe_get_state(self) -> Any:
         return _SharedState(self)
+
+    def graphsafe_set_state(self, state: Any) -> None:
+        self.captured_state = state if isinstance(state, CardGenerator) else self
+
+    @contextmanager
+    def standing_still(self) -> Iterator[None]:
+        with patched(self, _seed=self._seed, _offset=self._offset):
+            yield
+
+    def drawing_from(self, other: "CardGenerator", draw: Callable[[], object]) -> None:
+        """Let a draw from this generator take the other's numbers, and move the other."""
+        if other is self:
+            draw()
+            return
+        with patched(self, _seed=other._seed, _offset=other._offset):
+            draw()
+            other._offset = self._offset
 
     def get_state(self) -> Tensor:
         return torch.frombuffer(bytearray(_STATE.pack(self._seed, self._offset)), dtype=torch.uint8)
@@ -82,7 +103,7 @@ class CardGenerator(_STOCK):
         return CardGenerator(self._device).manual_seed(self._seed).set_offset(self._offset)
 
     def __reduce__(self) -> Any:
-        return CardGenerator, (self._device,), dict(vars(self))
+        return CardGenerator, (self._device,), {name: each for name, each in vars(self).items() if each is not self}
 
     def __setstate__(self, state: Any) -> None:
         vars(self).update(state)

@@ -23,6 +23,7 @@ from abreast._simulator.kernels.stand_ins import run_as_on_a_card
 from abreast._simulator.races import CHECK_VARIABLE, RaceChecker
 from abreast._simulator.stream_order import Order
 from abreast._torch import modes
+from abreast._torch.backward_calls import calling_thread
 
 CPU = -1  # a place is this, or a card's index
 _BLOCK = 512  # CUDA's allocator rounds up to this many bytes
@@ -145,7 +146,18 @@ class Machine:
         self.order = Order()
         checks_races = is_strict and is_switched_on(CHECK_VARIABLE)
         self.races = RaceChecker(self.order, self.key) if checks_races else None
+        self.is_tracing = False  # for replay, with fakes that stand for tensors on cards
+        self.graph: Any = None  # the CUDA graph that is capturing
+        self.pools: dict[object, weakref.WeakSet[Any]] = {}  # the graphs that share each
         self._process = os.getpid()
+
+    def capturing(self) -> Any:
+        """The graph that this thread's work goes into, if there is one."""
+        return self.graph if self.graph is not None and self.graph.thread == calling_thread() else None
+
+    def refuse_while_capturing(self, what: str) -> None:
+        if self.capturing() is not None:
+            raise torch.AcceleratorError(f"CUDA error: operation not permitted when stream is capturing ({what})")
 
     def place_alias(self, alias: Tensor, tensor: Tensor) -> None:
         """`alias` has a storage of its own, which shares the memory of `tensor`."""

@@ -157,6 +157,7 @@ def _numpy(calls: Calls, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -
 @_handles(SPECIAL, _T.tolist)
 def _tolist(calls: Calls, func: Any, tensor: Tensor) -> Any:
     if (place := calls.machine.place_of(tensor)) != CPU:
+        calls.machine.refuse_while_capturing("Tensor.tolist")
         order = calls.machine.order
         order.host_wait(order.mark(order.stream_on(place)), "Tensor.tolist")
     return calls.run(func, [tensor], {})

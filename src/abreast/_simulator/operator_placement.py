@@ -86,6 +86,8 @@ class Operators(modes.OperatorMode):
                 if facts.gives_indices or getattr(view, "is_sparse", False):  # its transpose is a copy
                     machine.put(modes.storage_of(view), machine.place_of(args[0]))
                 return view
+            if machine.graph is not None and (graph := machine.capturing()) is not None and not facts.is_lift:
+                return graph.operator(op, args, kwargs, functools.partial(self._run, facts), self._generators.defaults)
             if machine.observer is not None:
                 return machine.observer.operator(op, args, kwargs, lambda: self._run(facts, args, kwargs))
             result = self._run(facts, args, kwargs)

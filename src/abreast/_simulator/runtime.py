@@ -11,6 +11,7 @@ from torch import Tensor
 from abreast._base.patching import patched
 from abreast._simulator.generators import Generator
 from abreast._simulator.machine import Machine, Properties
+from abreast._simulator.streams.graphs import virtual_graphs
 from abreast._simulator.streams.handles import Event, Stream
 from abreast._simulator.streams.nccl import Nccl
 from abreast._torch import collectives, cuda_runtime
@@ -60,7 +61,11 @@ class Runtime:
         memory.peak = memory.allocated
 
     def synchronize(self, card: int) -> None:
+        self._machine.refuse_while_capturing("synchronize")
         self._machine.order.synchronize(self._machine.card(card))
+
+    def is_capturing(self) -> bool:
+        return self._machine.capturing() is not None
 
     def record_stream(self, tensor: Tensor, stream: Stream) -> None:
         if self._machine.races is not None:
@@ -112,7 +117,7 @@ def cuda_answers(machine: Machine, generators: Sequence[torch.Generator]) -> Ite
             ),
             patched(Tensor, record_stream=lambda tensor, stream: runtime.record_stream(tensor, stream)),
             collectives.having_nccl(functools.partial(Nccl, machine)),
-            patched(torch.cuda.CUDAGraph, __new__=graph),
+            virtual_graphs() if machine.chooses_card_kernels else patched(torch.cuda.CUDAGraph, __new__=graph),
             # Or recurrent layers would ask cuDNN to pack their weights.
             patched(torch.backends.cudnn, is_acceptable=lambda tensor: False),
         ):

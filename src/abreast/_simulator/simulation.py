@@ -25,6 +25,7 @@ from abreast._simulator.runtime import cuda_answers
 from abreast._simulator.storages import placed_storages
 from abreast._simulator.streams.backward_thread import on_backward_thread
 from abreast._simulator.torch_calls import Calls
+from abreast._simulator.tracing import tracing_cards
 from abreast._simulator.transfers import transfers
 from abreast._torch import modes
 from abreast._torch.backward_calls import around_backward
@@ -106,11 +107,16 @@ class _Simulation:
 
     def refuse_to_fake(self, tensor: torch.Tensor) -> None:
         """C++ would take the fake for a real card's tensor, and abort the process."""
-        if self.machine.place_of(tensor) != CPU:
+        if self.machine.place_of(tensor) != CPU and not self.machine.is_tracing:
             self.machine.cannot_simulate("A trace such as torch.export's", "move the model to the CPU first")
 
-    def refuse_higher_order(self, stock: object, op: object, /, *args: Any, **kwargs: Any) -> None:
+    def refuse_higher_order(self, stock: Any, op: object, /, *args: Any, **kwargs: Any) -> Any:
+        if self.machine.is_tracing:
+            return stock(op, *args, **kwargs)
         self.machine.cannot_simulate(str(op), "it is compiled for the card")
+
+    def tracing(self, weight: torch.Tensor | None = None) -> AbstractContextManager[None]:
+        return tracing_cards(self.machine, weight)
 
     def on_new_threads(self) -> AbstractContextManager[None]:
         stock = threading.Thread.start
@@ -157,7 +163,6 @@ def running(machine: Machine) -> Iterator[Machine]:
         stack.enter_context(simulation.on_this_thread())
         stack.enter_context(simulation.in_finalizers())
         stack.enter_context(patched(machine, is_on=True))
-        stack.enter_context(
-            Simulated(machine, simulation.calls.in_callback, simulation.operators.pass_down).announced()
-        )
+        simulated = Simulated(machine, simulation.calls.in_callback, simulation.operators.pass_down, simulation.tracing)
+        stack.enter_context(simulated.announced())
         yield machine

@@ -96,7 +96,7 @@ class Batches:
                     moved = op(rows, *args, **kwargs)
                     return seeing_cards(self._gathered)(moved) if is_split(moved) else moved
         helper = extension_for(self._followers)
-        if helper is not None and (batch.requires_grad or not batch.is_cpu or batch.nbytes < LEAST_BYTES):
+        if helper is not None and (not batch.is_cpu or batch.nbytes < LEAST_BYTES):
             helper.learn_entry(op, self._session, 0)  # calls like this one need not come here again
         return redispatching.going_on(_torch.ENTRY_KEY_NAME, op)(keys, batch, *args, **kwargs)
 

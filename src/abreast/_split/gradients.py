@@ -8,7 +8,7 @@ that it accumulates over several backward passes, the sums stay pending until th
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from itertools import islice
 from typing import Any, Protocol
 
@@ -43,6 +43,10 @@ class Shares(Protocol):
     def of(self, weight: Tensor, gradient: Tensor) -> Tensor | None: ...
     def take_from(self, weight: Tensor) -> None: ...
     def early(self, gradient: Tensor) -> Tensor | None: ...
+
+    def at_once(self, weight: Tensor, gradient: Tensor) -> Tensor: ...
+
+    def apart(self, weights: Sequence[Tensor]) -> AbstractContextManager[None]: ...
 
 
 class GradientSums:

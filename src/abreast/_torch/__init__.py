@@ -83,8 +83,8 @@ def has_gradient_hooks(leaf: Tensor) -> bool:
 
 
 def have_hooks(tensors: Iterable[Tensor]) -> bool:
-    """Whether any has a hook that is given its gradient."""
-    return any(map(operator.attrgetter("_backward_hooks"), tensors))
+    """Whether the script has put a hook on any, that is given its gradient. Our own hooks have negative keys."""
+    return any(max(hooks) >= 0 for hooks in filter(None, map(operator.attrgetter("_backward_hooks"), tensors)))
 
 
 def plain_storage(tensor: Tensor) -> torch.UntypedStorage | None:

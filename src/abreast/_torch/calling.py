@@ -42,12 +42,12 @@ def is_unobserved(*, own_modes: int) -> bool:
         return False
     if _C._len_torch_function_stack() > own_modes + (default_device() is not None):
         return False
-    is_traced = torch.compiler.is_compiling() or torch.fx._symbolic_trace._is_fx_tracing_flag
+    is_traced = torch.compiler.is_compiling() or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
     return not (is_traced or transforms_are_active() or has_saved_tensor_hooks())
 
 
 @contextmanager
 def stock_calls() -> Iterator[None]:
     """Hide our own wrappers of modules' calls from a tracer."""
-    with patched(nn.Module, __call__=_STOCK_CALL, _compiled_call_impl=None):
+    with patched(nn.Module, __call__=_STOCK_CALL):
         yield

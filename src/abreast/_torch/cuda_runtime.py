@@ -29,6 +29,7 @@ class Runtime(Protocol):
     def reset_peak(self, card: int) -> None: ...
     def synchronize(self, card: int) -> None: ...
     def stream(self, card: int) -> Any: ...
+    def is_capturing(self) -> bool: ...
     def set_stream(self, stream: Any) -> None: ...
 
 
@@ -77,7 +78,7 @@ def call_on_current_card(name: str, args: Sequence[Any]) -> None:
 @contextmanager
 def answering(runtime: Runtime) -> Iterator[None]:
     idle = (
-        "_cuda_emptyCache _cuda_ipc_collect _cuda_sleep _cuda_setMemoryFraction "
+        "_cuda_emptyCache _host_emptyCache _cuda_ipc_collect _cuda_sleep _cuda_setMemoryFraction "
         "_cuda_resetAccumulatedMemoryStats _cuda_set_sync_debug_mode _cuda_get_sync_debug_mode "
         "_accelerator_emptyCache _accelerator_emptyHostCache "
         "_accelerator_resetAccumulatedStats"
@@ -120,12 +121,12 @@ def answering(runtime: Runtime) -> Iterator[None]:
                 _is_in_bad_fork=lambda: False,
                 _cached_device_count=runtime.count,
                 _exchange_device=runtime.exchange,
-                _maybe_exchange_device=runtime.exchange,
+                _maybe_exchange_device=functools.partial(runtime.exchange),  # Dynamo wants two different functions
                 _get_device_properties=runtime.properties,
                 _cudart=cudart,
                 default_generators=tuple(runtime.generators),
             ),
-            patched(torch.cuda.graphs, _cuda_isCurrentStreamCapturing=lambda: False),
+            patched(torch.cuda.graphs, _cuda_isCurrentStreamCapturing=runtime.is_capturing),
             patched(torch.cuda.nvtx, _nvtx=ranges),
             patched(torch.nn.parallel._functions, _streams=None),
         ):

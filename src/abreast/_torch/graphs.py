@@ -26,7 +26,12 @@ def forget_blas_workspaces() -> None:
 
 def stock_methods(graph: Any) -> Any:
     """A graph's methods as they are without our patches, which are meant for the script's own graphs."""
-    return super(torch.cuda.CUDAGraph, graph)
+    return super(type(graph), graph)
+
+
+def register_generator(graph: Any, generator: torch.Generator) -> None:
+    if torch.__version__ < (2, 14):  # from which a capture does that itself, and warns of this call
+        graph.register_generator_state(generator)
 
 
 def after_running_out_of_memory(callback: Any) -> None:

@@ -18,6 +18,11 @@ def is_only_holder(tensor: Tensor, *, besides: int = 0) -> bool:
     return bool(torch._C._storage_Use_Count(storage_id(torch._C.TensorBase.untyped_storage(tensor))) <= own)
 
 
+def is_storage_held(storage: torch.UntypedStorage) -> bool:
+    """Whether any tensor lies in it."""
+    return bool(torch._C._storage_Use_Count(storage_id(storage)) > 1)
+
+
 def count_of_handles(tensor: Tensor) -> int:
     """How many references C++ has to this very tensor, as each leaf has whose `.grad` it is."""
     return int(tensor._use_count())  # type: ignore[attr-defined]

@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -68,6 +68,34 @@ def back_in_modes(functions: TorchFunctionMode, operators: OperatorMode) -> Iter
         if operators not in _get_current_dispatch_mode_stack():
             stack.enter_context(operator_mode(operators))
         yield
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Take every mode off its stack, so that not even a tracer knows of it."""
+    with ExitStack() as stack:
+        while _C._len_torch_function_stack():
+            stack.callback(_C._push_on_torch_function_stack, _C._pop_torch_function_stack())
+        while _C._len_torch_dispatch_stack():
+            stack.callback(_C._push_on_torch_dispatch_stack, _C._pop_torch_dispatch_stack(None))
+        yield
+
+
+def present_modes() -> Callable[[], AbstractContextManager[None]]:
+    """Return a context in which the modes that are on now are on again, in place of any others."""
+    functions, operators = _get_current_function_mode_stack(), _get_current_dispatch_mode_stack()
+
+    @contextmanager
+    def again() -> Iterator[None]:
+        with without_modes(), ExitStack() as stack:
+            for mode in functions:
+                _C._push_on_torch_function_stack(mode)
+                stack.callback(_C._pop_torch_function_stack)
+            for mode in operators:
+                stack.enter_context(operator_mode(mode))
+            yield
+
+    return again
 
 
 def foreign_mode() -> TorchDispatchMode | None:

@@ -23,6 +23,7 @@ from abreast._base import frames
 from abreast._base.containers import mapped, moved
 from abreast._base.frames import user_line
 from abreast._base.patching import patched, wrapped
+from abreast._base.replay_choice import When, checked_when
 from abreast._run.parallel.module_prefix import load_any_prefix
 from abreast._run.parallel.one_loss import Notice, watched
 from abreast._run.parallel.spreading import Spreading, splits_everything
@@ -32,6 +33,7 @@ from abreast._torch.replicas import around_packing
 Model = TypeVar("Model", bound=nn.Module)
 
 _STOCK_ATTRIBUTES = {"module", "dim", "device_ids", "output_device", "src_device_obj"}
+_WHEN = "_abreast_replay"  # the attribute that holds `replay=`, which must hide none of the model's
 _STEPS = ("forward", "scatter", "replicate", "parallel_apply", "gather")
 _HOMES_OF_FUNCTION = (nn.parallel, sys.modules[nn.DataParallel.__module__])
 _warned: dict[Any, Any] = {}
@@ -42,7 +44,8 @@ class DataParallel(nn.DataParallel[Model]):
     """A drop-in for `nn.DataParallel` that gives one device's answer.
 
     Attributes and methods are read from and set on `.module`, and the work of all its methods is split over
-    `device_ids`. It saves the keys that stock saves, and loads them with or without `module.`.
+    `device_ids`. It saves the keys that stock saves, and loads them with or without `module.`. `replay` is that of
+    `parallelize`.
     """
 
     # These methods also serve as `nn.DataParallel`'s own, so they use neither `super()` nor a name that stock lacks.
@@ -53,6 +56,8 @@ class DataParallel(nn.DataParallel[Model]):
         device_ids: Sequence[int | torch.device] | None = None,
         output_device: int | torch.device | None = None,
         dim: int = 0,
+        *,
+        replay: When = "auto",
     ) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(f"DataParallel takes an nn.Module, and was given a {type(module).__name__}.")
@@ -60,6 +65,8 @@ class DataParallel(nn.DataParallel[Model]):
             module = module.module
         nn.Module.__init__(self)
         self.module, self.dim, self.device_ids = module, dim, []
+        if checked_when(replay) != "auto":
+            vars(self)[_WHEN] = replay
         if not torch.cuda.is_available():
             return
         if splits_everything():  # the command has chosen the cards, and the script sees one
@@ -191,7 +198,7 @@ def _session(wrapper: nn.DataParallel[Any]) -> Session | None:
         return Session.current if Session.current is not None and Session.current.devices.count > 1 else None
     if len(wrapper.device_ids) < 2 or not torch.cuda.is_available():
         return None
-    return started_spreading().add(wrapper.module, wrapper.device_ids)
+    return started_spreading().add(wrapper.module, wrapper.device_ids, vars(wrapper).get(_WHEN, "auto"))
 
 
 def _card_of(module: nn.Module) -> torch.device | None:

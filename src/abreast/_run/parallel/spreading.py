@@ -14,13 +14,16 @@ from torch import Tensor, nn
 from torch.nn.modules import module as modules
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast import _torch
 from abreast._base.import_hooks import patching_imports
 from abreast._base.patching import around, patched, wrapped
+from abreast._base.replay_choice import When
 from abreast._base.simulated import Simulated
 from abreast._comm.cards import Cards
 from abreast._ops.rules.entries import ENTRIES
+from abreast._replay.replay import Replay, can_replay, routing_calls
 from abreast._run.parallel.own_followers import can_have_followers, own_followers
 from abreast._run.parallel.owners import Owners
 from abreast._split.dispatch import forget_plans
@@ -28,6 +31,7 @@ from abreast._split.entry import handlers
 from abreast._split.session import Session, cutting
 from abreast._split.tally import Tally
 from abreast._split.tensor import SplitTensor
+from abreast._torch.calling import call_as_written
 
 
 class _ModelSession(Session):
@@ -53,6 +57,8 @@ class Spreading:
         self._sessions: dict[tuple[int, ...], Session] = {}
         self._followers = ExitStack()
         self._tally = Tally()
+        self._replay: Replay | None = None  # of the session that has followers
+        self._whens = WeakIdKeyDictionary()  # for the modules whose `replay=` is not the default
         self._hook: RemovableHandle | None = None
 
     @classmethod
@@ -70,13 +76,15 @@ class Spreading:
             Simulated.current.until_the_end.enter_context(spreading.patches)
         return spreading
 
-    def add(self, model: nn.Module, cards: Sequence[int]) -> Session:
+    def add(self, model: nn.Module, cards: Sequence[int], replay: When = "auto") -> Session:
         """Also readies this thread, and makes these the cards that `explain` speaks of."""
         session = self._sessions.get(tuple(cards))
         if session is None or _has_lost_followers(session):
             session = self._sessions[tuple(cards)] = self._new_session(cards)
             session.tally = self._tally
         self._owners.add(model, session)
+        if self._whens.get(model, "auto") != replay:
+            self._whens.update(dict.fromkeys(model.modules(), replay))
         Session.current = session
         _torch.intercept_on_this_thread()
         return session
@@ -91,8 +99,18 @@ class Spreading:
         with ExitStack() as stack:
             session = _ModelSession(stack.enter_context(own_followers(cards)))
             stack.enter_context(session.at_full_speed(ENTRIES))
+            self._replay = Replay(session)
+            stack.enter_context(routing_calls(self._call))
+            stack.enter_context(register_optimizer_step_post_hook(self._replay.after_step))
             self._followers.enter_context(stack.pop_all())
         return session
+
+    def _call(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        replay, when = self._replay, self._whens.get(module, "auto")
+        is_ours = replay is not None and self._is_on() and self._owners.of_module(module) is replay.session
+        if replay is not None and is_ours and can_replay(replay.session, when):
+            return replay.call(when, module, args, kwargs)
+        return call_as_written(module)(*args, **kwargs)
 
     def has(self, module: nn.Module) -> bool:
         return self._is_on() and self._owners.of_module(module) is not None

@@ -11,7 +11,7 @@ from abreast._ops.operators import Call, Operator, aten, operator_of
 from abreast._simulator.machine import CPU, Machine
 from abreast._torch import modes
 
-_COPIES = (aten.copy_, aten._to_copy)
+COPIES = (aten.copy_, aten._to_copy)
 
 
 def note_launch(machine: Machine, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
@@ -25,7 +25,7 @@ def note_launch(machine: Machine, op: Any, args: Sequence[Any], kwargs: dict[str
         return
     places = {id(each): machine.place_of(each) for each in (*read, *written)}
     streams = [order.stream_on(card) for card in sorted(set(places.values()) - {CPU})]
-    is_between_cards = len(streams) > 1 and operator.packet in _COPIES
+    is_between_cards = len(streams) > 1 and operator.packet in COPIES
     if is_between_cards:  # torch makes both cards' streams wait for each other, before and after
         _meet(machine, streams)
     if machine.races is not None:
@@ -35,7 +35,8 @@ def note_launch(machine: Machine, op: Any, args: Sequence[Any], kwargs: dict[str
     if is_between_cards:
         _meet(machine, streams)
     on_host = [each for each in (*read, *written) if places[id(each)] == CPU]
-    if streams and _blocks(operator, call, [each for each in on_host if not machine.is_loose(modes.storage_of(each))]):
+    on_host = [each for each in on_host if not machine.is_loose(modes.storage_of(each))]
+    if streams and blocks_host(operator, call, on_host):
         order.host_wait(order.mark(streams[0]), operator.name)
 
 
@@ -45,8 +46,8 @@ def _meet(machine: Machine, streams: Sequence[Any]) -> None:
         machine.order.wait(stream, marked)
 
 
-def _blocks(operator: Operator, call: Call, on_host: Sequence[Tensor]) -> bool:
-    if operator.packet in _COPIES:
+def blocks_host(operator: Operator, call: Call, on_host: Sequence[Tensor]) -> bool:
+    if operator.packet in COPIES:
         return any(each.numel() for each in on_host) and not call.non_blocking
     if operator.op is aten.index.Tensor:
         return any(each is not None and each.dtype is torch.bool for each in call.indices)

@@ -7,6 +7,7 @@ processes disagree on a collective, this raises. The bytes travel by gloo.
 
 import _thread
 import datetime
+import functools
 import queue
 import threading
 import zlib
@@ -63,6 +64,16 @@ class Work:
         return True
 
 
+def _capturable(collective: Callable[..., Any]) -> Callable[..., Any]:
+    start = indivisible(collective)
+
+    def call(group: "Nccl", /, *args: Any) -> Any:
+        graph = group._machine.capturing()
+        return start(group, *args) if graph is None else graph.collective(functools.partial(start, group), args)
+
+    return call
+
+
 class Nccl:
     current: ClassVar["Nccl"]  # for a test that makes it fail
 
@@ -78,24 +89,24 @@ class Nccl:
         self._queue: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
         self._has_ended = threading.Event()
 
-    @indivisible
+    @_capturable
     def broadcast(self, tensor: Tensor, root: int) -> Work:
         if self._rank == root:
             return self._start("broadcast", root, [tensor], [], self._to_others(tensor), [])
         return self._start("broadcast", root, [], [tensor], [], [root])
 
-    @indivisible
+    @_capturable
     def reduce(self, tensor: Tensor, root: int) -> Work:
         sent = [tensor if rank == root else None for rank in range(self._size)]
         if self._rank == root:
             return self._start("reduce", root, [tensor], [tensor], sent, range(self._size), adds=True)
         return self._start("reduce", root, [tensor], [], sent, [])
 
-    @indivisible
+    @_capturable
     def allreduce(self, tensor: Tensor) -> Work:
         return self._start("all_reduce", 0, [tensor], [tensor], [tensor] * self._size, range(self._size), adds=True)
 
-    @indivisible
+    @_capturable
     def alltoall_base(self, received: Tensor, sent: Tensor, from_each: list[int], to_each: list[int]) -> Work:
         if to_each:
             if (sum(from_each), sum(to_each)) != (len(received), len(sent)):
@@ -107,20 +118,20 @@ class Nccl:
         pieces = sent.view(self._size, sent.numel() // self._size).unbind()
         return self._start("all_to_all", 0, [sent], [received], pieces, range(self._size))
 
-    @indivisible
+    @_capturable
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], options: Any) -> Work:
         (own,), root = inputs, options.rootRank
         pieces = self._roots_list(outputs, own, root)
         sent = [own if rank == root else None for rank in range(self._size)]
         return self._start("gather", root, [own], pieces, sent, range(len(pieces)))
 
-    @indivisible
+    @_capturable
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], options: Any) -> Work:
         (own,), root = outputs, options.rootRank
         pieces = self._roots_list(inputs, own, root)
         return self._start("scatter", root, pieces, [own], pieces, [root])
 
-    @indivisible
+    @_capturable
     def _allgather_base(self, whole: Tensor, own: Tensor, options: Any = None) -> Work | None:
         self._check_share(own, whole)
         work = self._start("all_gather", 0, [own], [whole], [own] * self._size, range(self._size))
@@ -129,7 +140,7 @@ class Nccl:
         work.wait()
         return None
 
-    @indivisible
+    @_capturable
     def _reduce_scatter_base(self, share: Tensor, term: Tensor) -> Work:
         self._check_share(share, term)
         sent = term.view(self._size, share.numel()).unbind()

@@ -43,7 +43,7 @@ class Description {
       describe(values[at]);
       if (values[at].isDouble()) add(values[at] == arguments[at].default_value());  // Python is not given defaults
     }
-    is_usable &= !layouts.empty();
+    is_usable &= above_autograd || !layouts.empty();
   }
 
  private:

@@ -80,6 +80,7 @@ class Gathers:
     def __init__(self, followers: Followers) -> None:
         self.keeps_copies = False  # until they are written, where there is room for all
         self.wanted_bytes = 0  # by all the gathers of this step
+        self.only: set[ShareStorage] | None = None  # if set, no others are gathered ahead
         self._followers = followers
         self._used: deque[Wanted] = deque()
         self._ahead: dict[Wanted, None] = {}  # and not yet asked for
@@ -139,6 +140,8 @@ class Gathers:
         before, latest = self._latest
         seen: set[tuple[Wanted | None, Wanted]] = set()
         while latest is not None and (before, latest) not in seen and (storage := latest.storage()) is not None:
+            if seen and self.only is not None and storage not in self.only:
+                return
             if seen and storage.memory is None:
                 yield latest, storage
             seen.add((before, latest))

@@ -5,12 +5,15 @@ Where memory allows, weights stay gathered and terms add up over a step's backwa
 
 import weakref
 from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from torch import Tensor
 
 from abreast import _torch
 from abreast._base.geometry import Window, densified, flat
 from abreast._base.order import ORDER
+from abreast._base.patching import patched
 from abreast._comm.instructions import Remote
 from abreast._comm.transfers import own_share
 from abreast._split import gradients
@@ -52,6 +55,23 @@ class GradientShares:
         """For a pending sum that is likely to become a sharded weight's gradient."""
         is_large = gradient.numel() >= LEAST_ELEMENTS
         return self._shares_of(gradient, densified(gradient.shape, gradient.stride())) if is_large else None
+
+    def at_once(self, weight: Tensor, gradient: Tensor) -> Tensor:
+        """Start on the shares of a weight's gradient, whatever passes may follow."""
+        window = densified(weight.shape, weight.stride())
+        is_shared = isinstance(gradient, ShardedTensor) and gradient.split_layout.window == window
+        return gradient if is_shared else self._shares_of(gradient, window)
+
+    @contextmanager
+    def apart(self, weights: Sequence[Tensor]) -> Iterator[None]:
+        """For a call that is recorded: it finds no gathered copy, leaves none, and gathers only these weights ahead."""
+        gathers = self._shards.gathers
+        gathers.start_over()
+        try:
+            with patched(gathers, only={each.split_storage for each in weights if isinstance(each, ShardedTensor)}):
+                yield
+        finally:
+            gathers.start_over()
 
     def _shares_of(self, gradient: Tensor, window: Window) -> Tensor:
         shards = self._shards

@@ -6,11 +6,12 @@ import sys
 from typing import Any
 
 from abreast._base.errors import UsageError
+from abreast._base.replay_choice import When
 from abreast._base.words import tell
 from abreast._run.job import Program
 from abreast._split import extension
 from abreast._tools.cli.output import show
-from abreast._tools.cli.program_arguments import add_program_arguments, program_of
+from abreast._tools.cli.program_arguments import add_program_arguments, add_replay_argument, program_of
 
 
 def add_to(commands: Any) -> None:
@@ -20,11 +21,12 @@ def add_to(commands: Any) -> None:
         description="Run a script's first steps on one device and on N, and compare losses, gradients and speed. "
         "With no script, test this machine on models of our own. Exits with 0 if the difference is within rounding, "
         "1 if it is not, and 2 if the comparison could not be made.",
-        usage="abreast verify [-n N] [--steps K] [(script.py | -m module) [args ...]]",
+        usage="abreast verify [-n N] [--steps K] [--replay WHEN] [(script.py | -m module) [args ...]]",
         allow_abbrev=False,
     )
     parser.add_argument("-n", type=int, help="how many devices (default: the visible GPUs, or 2 on the CPU)")
     parser.add_argument("--steps", type=int, default=10, metavar="K", help="how many steps to compare (default: 10)")
+    add_replay_argument(parser)
     add_program_arguments(parser)
     parser.set_defaults(command=verify)
 
@@ -38,7 +40,7 @@ def verify(options: argparse.Namespace) -> int:
     # A run must be cleared away however this process is asked to end.
     handler = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
-        text, status = _report(program, options.n, options.steps)
+        text, status = _report(program, options.n, options.steps, options.replay)
     except OSError as error:
         raise UsageError(f"a run could not be set up ({error.strerror}): make room, or set TMPDIR.") from None
     finally:
@@ -47,7 +49,7 @@ def verify(options: argparse.Namespace) -> int:
     return status
 
 
-def _report(program: Program | None, wanted: int | None, steps: int) -> tuple[str, int]:
+def _report(program: Program | None, wanted: int | None, steps: int, replay: When) -> tuple[str, int]:
     # These import torch, which takes seconds.
     from abreast._run.launch import place_devices
     from abreast._tools.verify import self_test, verdict_text, verification
@@ -58,10 +60,10 @@ def _report(program: Program | None, wanted: int | None, steps: int) -> tuple[st
         ranks, cards = 2, cards * 2
     extension.build()
     if program is None:
-        test, runs = self_test.self_test(ranks, cards, steps, tell)
+        test, runs = self_test.self_test(ranks, cards, steps, tell, replay)
         status = min({verdict.value for verdict in test.verdicts} - {0}, default=0)
         return verdict_text.text_of_self_test(test, runs.job(ranks)), status
-    runs = Runs(program, steps, cards)
+    runs = Runs(program, steps, cards, replay=replay)
     outcome = verification.verify(runs, ranks, tell)
     if isinstance(outcome, verification.Failure):
         return verdict_text.text_of_failure(outcome), outcome.verdict.value

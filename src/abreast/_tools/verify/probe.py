@@ -1,9 +1,10 @@
 """One run's own process: it confines itself, leads its followers, and records the script's first steps."""
 
+import functools
 import os
 import sys
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -44,6 +45,7 @@ def _record(probe: Probe, finish: Finish) -> None:
     crew = start_crew(job.counts, 0, job.cards) if job.ranks > 1 else None
 
     # These import torch, which the followers are doing meanwhile.
+    from abreast._replay.replay import replaying_all
     from abreast._run.lead import leading
     from abreast._run.sandbox.process import files_untouched
     from abreast._tools.verify.entropy import repeatable
@@ -71,12 +73,14 @@ def _record(probe: Probe, finish: Finish) -> None:
     finish_importing()
     _for_good.enter_context(files_untouched(probe.scratch))
     _for_good.enter_context(servers_untouched(probe.scratch))
-    session = _for_good.enter_context(leading(job, crew, None, Ending()))
+    session = _for_good.enter_context(leading(replace(job, replay="never"), crew, None, Ending()))
     _for_good.enter_context(repeatable(probe.seed))
     kernels = UnknownKernels(keeps_calls=probe.tests_kernels)
     _for_good.enter_context(kernels.watching() if crew else nullcontext())
     nudge = RoundingNoise(probe.nudge) if probe.nudge else None
     recorder = StepRecorder(probe.steps, stop, nudge)
+    if job.replay != "never" and job.fit is None:
+        recorder.replay_last_steps(functools.partial(replaying_all, session, "always"), or_all=job.replay == "always")
     become_bare_python()
     with recorder.watching(), nudge or nullcontext():
         try:

@@ -5,6 +5,7 @@ import secrets
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from abreast._base.replay_choice import When
 from abreast._comm.mirrors import CHECK_VARIABLE
 from abreast._fit.budget import Fit
 from abreast._run.child import Child, scratch_folder
@@ -25,11 +26,12 @@ class Runs:
     cards: tuple[int, ...]
     shard: bool = False  # these two are for several devices alone
     fit: Fit | None = None
+    replay: When = "never"  # "auto" replays the last steps, and times the others
     seed: int = field(default_factory=lambda: secrets.randbits(32))
 
     def job(self, ranks: int) -> Job:
-        job = Job(self.program, (ranks,), self.cards[:ranks])
-        return job if ranks == 1 else replace(job, shard=self.shard, fit=self.fit)
+        job = Job(self.program, (ranks,), self.cards[:ranks], replay="never")
+        return job if ranks == 1 else replace(job, shard=self.shard, fit=self.fit, replay=self.replay)
 
     def run(self, ranks: int, *, nudge: int = 0, tests_kernels: bool = False) -> list[Record]:
         with scratch_folder() as scratch:

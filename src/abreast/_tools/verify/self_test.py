@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from abreast._base.replay_choice import When
 from abreast._base.words import amount
 from abreast._fit.budget import Fit
 from abreast._run.job import Program
@@ -27,8 +28,12 @@ class SelfTest:
         return {result.verdict for results in each for result in results} | {*[Verdict.DIFFERENT] * has_failed}
 
 
-def self_test(ranks: int, cards: tuple[int, ...], steps: int, say: Callable[[str], None]) -> tuple[SelfTest, Runs]:
+def self_test(
+    ranks: int, cards: tuple[int, ...], steps: int, say: Callable[[str], None], replay: When = "auto"
+) -> tuple[SelfTest, Runs]:
+    """Replay is tested on cards, where it takes CUDA graphs, and elsewhere only if it is asked for."""
     runs = Runs(Program("abreast._tools.verify.own_models", (str(ranks),), is_module=True), steps, cards)
+    runs = dataclasses.replace(runs, replay=replay if cards or replay == "always" else "never")
     budget = fit_budget(torch.device("cuda" if cards else "cpu"))
     variants = {
         "run": runs,
@@ -44,7 +49,7 @@ def self_test(ranks: int, cards: tuple[int, ...], steps: int, say: Callable[[str
         if ranks > 1:
             say(f"timing {name}")
             try:
-                test.times[name] = times_of(runs.job(ranks))
+                test.times[name] = times_of(dataclasses.replace(runs.job(ranks), replay="never"))
             except RunFailed as failed:
                 test.times[name] = failed
     return test, runs

@@ -9,7 +9,7 @@ import itertools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -33,6 +33,8 @@ from abreast._tools.verify.stopwatch import Stopwatch
 _MOST_UPDATES_PER_STEP = 16
 _MOST_PASSES_BETWEEN_STEPS = 1024
 
+_REPLAYED_STEPS = 4  # of which the first is checked against, and the second recorded
+
 _Named = Iterable[tuple[str, Tensor | None]]
 
 
@@ -47,7 +49,22 @@ class StepRecorder(StepWatcher):
         self._stop, self._nudge = stop, nudge
         self._stopwatch = Stopwatch()
         self._finished: list[Record] = []
+        self._replaying = ExitStack()
+        self._start_replaying: Callable[[], AbstractContextManager[None]] = nullcontext
+        self._slow_steps: int | None = None  # after which calls are replayed
         self._start(Record())
+
+    def replay_last_steps(self, replaying: Callable[[], AbstractContextManager[None]], *, or_all: bool) -> None:
+        """A long run may come to be replayed, so both ways are compared. The first steps alone are timed."""
+        self._start_replaying = replaying
+        if or_all or self.steps >= 2 * _REPLAYED_STEPS:
+            self._slow_steps = 0 if or_all else self.steps - _REPLAYED_STEPS
+        self._replay_if_due()
+
+    def _replay_if_due(self) -> None:
+        if self._step == self._slow_steps:
+            self._replaying.close()
+            self._replaying.enter_context(self._start_replaying())
 
     def _start(self, record: Record) -> None:
         self._record = record
@@ -58,6 +75,8 @@ class StepRecorder(StepWatcher):
         self._names: dict[int, str] = {}
         self._models: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._is_training = False
+        self._replaying.close()
+        self._replay_if_due()
 
     def is_watched(self) -> bool:
         is_within_torch = _torch.backward_id() >= 0 or _torch.transforms_are_active() or torch.jit.is_tracing()
@@ -108,7 +127,10 @@ class StepRecorder(StepWatcher):
     def _advance(self) -> None:
         self._step += 1
         with self._stopwatch.paused():
-            self._record.laps.append(self._stopwatch.lap())
+            lap = self._stopwatch.lap()
+            if not self._slow_steps or self._step <= self._slow_steps:
+                self._record.laps.append(lap)
+        self._replay_if_due()
 
     def _begin_training(self) -> None:
         if not self._is_training:
