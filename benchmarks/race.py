@@ -30,6 +30,7 @@ TITLES = {
 }
 # For every contender. Left alone, glibc hands large blocks back at once, and a step mostly times page faults.
 KEEPING_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
+_ONE_COMMAND = ("one", "one-part", "parallelize")
 WITH_BATCH_NORM = ("example", "resnet")
 
 
@@ -90,7 +91,7 @@ def has_peer_failed(status: int, errors: str) -> bool:
 @contextlib.contextmanager
 def _started(name: str, workload: str, track: Track, program: str) -> Iterator[Contender]:
     kind, *flags = name.split("+")
-    count = 1 if kind in ("one", "one-part") else track.ranks if kind == "abreast" else track.peers_ranks or track.ranks
+    count = 1 if kind in _ONE_COMMAND else track.ranks if kind == "abreast" else track.peers_ranks or track.ranks
     launcher = ["-m", "abreast", "run", "-n", str(count), *(f"--{flag}" for flag in flags)] * (kind == "abreast")
     common = {**os.environ, "OMP_NUM_THREADS": "1", **({"CUDA_VISIBLE_DEVICES": ""} if track.device == "cpu" else {})}
     common |= KEEPING_FREED_MEMORY

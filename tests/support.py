@@ -126,6 +126,16 @@ def assert_same(actual, expected, tolerance=1e-9, **options):
     )
 
 
+def assert_sees(seen, expected, tolerance=1e-9):
+    """For lists of tensors and other values."""
+    assert len(seen) == len(expected)
+    for ours, theirs in zip(seen, expected, strict=True):
+        if isinstance(theirs, torch.Tensor):
+            assert_same(ours, theirs, tolerance)
+        else:
+            assert ours == theirs
+
+
 def write_script(folder, source, name="train.py"):
     (folder / name).write_text(textwrap.dedent(source).lstrip("\n"))
     return name

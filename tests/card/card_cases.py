@@ -17,9 +17,12 @@ from torch.utils._pytree import tree_map_only
 
 import abreast
 from abreast._split.session import Session
+from abreast._split.tally import Tally
 
-sys.path.append(str(Path(__file__).parents[1] / "split/models"))
+sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("split/models", "replay")]
 
+import published
+from loops import REPLAYED
 from table import IRREGULAR, MOSTLY_SPLIT
 
 
@@ -36,6 +39,11 @@ def trained(model, loss_of_batch, steps=3, optimizer=None):
 def of_model(build):
     with torch.device("cuda"):
         return trained(*build())
+
+
+def of_loop(loop):
+    with torch.device("cuda"):
+        return list(loop())
 
 
 def mlp():
@@ -174,6 +182,10 @@ GROUPS = {
         *(fused_adamw_with_clipping, gradients_that_the_script_keeps, recurrent_decoder, ctc, dropout, compiled),
         *(graphed_layer, own_cuda_graph),
     ),
+    "replay": {
+        **{loop.__name__: functools.partial(of_loop, loop) for loop in REPLAYED},
+        **{build.__name__: functools.partial(of_model, build) for build in (published.gpt2, published.resnet)},
+    },
     "narrow": {
         **_by_name(autocast_with_a_scaler, liger, bitsandbytes),
         "recurrent decoder under autocast": functools.partial(recurrent_decoder, is_mixed=True),
@@ -183,15 +195,16 @@ GROUPS = {
 
 
 def outcome_of(case):
-    """Its results on the CPU, or its traceback, and how much work was split."""
+    """Its results on the CPU, or its traceback, and how much work was split and replayed."""
     tally = Session.current and Session.current.tally
-    before = tally and tally.split_work
+    before = tally and tally.since(Tally())
     torch.manual_seed(0)
     try:
         results = tree_map_only(torch.Tensor, lambda each: abreast.whole(each.detach()).cpu(), case())
     except Exception:
         results = traceback.format_exc(-8)
-    return results, tally and tally.split_work - before
+    added = tally and tally.since(before)
+    return results, added and {"split": added.split_work, "replayed": added.replayed_work}
 
 
 if __name__ == "__main__":

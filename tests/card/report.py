@@ -43,6 +43,7 @@ PARTS = [
     tests("Sharded training over NCCL", "tests/split/shard/test_sharded_training.py"),
     tests("Models over NCCL", "tests/card/test_on_cards.py::test_models"),
     tests("CUDA graphs, compiling and dropout", "tests/card/test_on_cards.py::test_features"),
+    tests("Replay, as CUDA graphs over NCCL", "tests/card/test_on_cards.py::test_replay"),
     tests("Seeking to a device's dropout masks", "tests/card/test_seeking.py"),
     tests("Half precision, Liger and bitsandbytes", "tests/card/test_on_cards.py::test_in_narrow_types"),
     tests("CUDA's operators", "tests/ops/test_cuda_operators.py"),

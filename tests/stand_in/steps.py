@@ -8,9 +8,10 @@ import signal
 import sys
 import threading
 
-import step_time
 import torch
 import torch.nn.functional as F
+from step_contender import step_of
+from step_workloads import WORKLOADS
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -60,11 +61,22 @@ def training(model, loss_of, **options):
 @scenario
 def models():
     counts = {}
-    for name, workload in step_time.WORKLOADS.items():
+    for name, workload in WORKLOADS.items():
         for fused, scaled in [(True, False), (True, True), (False, True)]:
             model, batch = workload()
-            step = step_time.step_of(model.cuda(), [each.cuda() for each in batch], fused=fused, scaled=scaled)
+            step = functools.partial(step_of(model.cuda(), fused=fused, scaled=scaled), *map(torch.Tensor.cuda, batch))
             counts[f"{name} {fused} {scaled}"] = steady(step, model)
+    return counts
+
+
+@scenario
+def replayed_models():
+    counts = {}
+    for name in ("resnet50", "gpt2"):
+        model, batch = WORKLOADS[name]()
+        step = functools.partial(step_of(model.cuda()), *map(torch.Tensor.cuda, batch))
+        with replaying_all(Session.current, "always"):
+            counts[name] = steady(step, model)
     return counts
 
 

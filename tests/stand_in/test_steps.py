@@ -12,7 +12,8 @@ BATCH_NORMS_OF_RESNET_50, MOST_OTHER_COLLECTIVES = 53, 16
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    outcome = python(tmp_path_factory.mktemp("steps"), *RUN, "-n", 2, Path(__file__).with_name("steps.py"))
+    script = Path(__file__).with_name("steps.py")
+    outcome = python(tmp_path_factory.mktemp("steps"), *RUN, "-n", 2, "--replay", "never", script)
     assert_ran_in_step(outcome, 2)
     return outcome
 
@@ -29,6 +30,14 @@ def test_under_a_hundredth_of_the_weights_travel_in_a_step(job, model, fused, sc
     assert_weights_stay_put(counts)
     pooling = 2 * BATCH_NORMS_OF_RESNET_50 * (model == "resnet50")
     assert pooling < counts["collectives"] <= pooling + MOST_OTHER_COLLECTIVES
+
+
+@pytest.mark.parametrize("model", ["resnet50", "gpt2"])
+def test_a_replayed_step_is_one_graph_each_way_with_every_collective_inside(job, model):
+    counts, ordinary = job.answer["replayed_models"][model], job.answer["models"][f"{model} True False"]
+    assert_weights_stay_put(counts)
+    assert (counts["graph_launches"], counts["host_waits"]) == (2, ordinary["host_waits"])
+    assert counts["collectives"] <= 3 and counts["launches"] < ordinary["launches"] / 10
 
 
 def test_the_host_waits_for_its_card_only_to_read_the_loss(job):

@@ -53,7 +53,8 @@ class Groups:
 
     def __init__(self, store: dist.Store, device: int, count: int, *, nccl: bool) -> None:
         self.nccl = nccl
-        self.destroy_graphs: Callable[[], None] = lambda: None  # NCCL cannot end while a CUDA graph holds its kernels
+        # NCCL cannot end while a CUDA graph holds its kernels.
+        self.destroy_graphs: Callable[[], object] = lambda: None
         self._store, self._device, self._count = store, device, count
         self._gloo = collectives.gloo_group(dist.PrefixStore("cpu", store), device, count, _PATIENCE)
         self._on_cards: Any = None

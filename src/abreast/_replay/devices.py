@@ -18,7 +18,7 @@ class Replayers:
 
     def __init__(self, home: torch.device, followers: Followers | None) -> None:
         self.followers = followers
-        self.own = Replayer(home, followers and LeadLinks(followers))
+        self.own = Replayer(home, None if followers is None else LeadLinks(followers))
         self._routine = Replayer(home)
         if followers is not None:
             followers.groups.destroy_graphs = clear_lanes

@@ -58,11 +58,11 @@ class GraphDraws:
             register_generator(graph, generator)
 
     @contextmanager
-    def capturing(self) -> Iterator[Callable[[int], None]]:
+    def capturing(self) -> Iterator[Callable[[int], object]]:
         """Within a capture. It gives the function to call before the draw at each distance."""
         own, generators = self._default.graphsafe_get_state(), (generator for _, generator in self._seeks)
         try:
-            yield lambda distance: self._default.graphsafe_set_state(next(generators))  # type: ignore[arg-type,return-value]
+            yield lambda distance: self._default.graphsafe_set_state(next(generators))
         finally:
             self._default.graphsafe_set_state(own)
 

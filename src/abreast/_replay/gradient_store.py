@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from abreast import _torch
@@ -63,7 +64,7 @@ class GradientStore:
         """A bucket's sum needs no copies here, since the script never sees it."""
         assert self._followers is not None
         self._followers.mirrors.adopt_results([total], [remote])
-        return total.split(list(lengths))
+        return torch.split(total, list(lengths))
 
     def _store_until(self, waiting_bytes: int) -> None:
         places, own, theirs = [], [], []

@@ -43,7 +43,7 @@ def outputs_of(results: Sequence[Any], inputs: Sequence[Any]) -> dict[int, Outpu
                 elif edge[0] is not None and edge[0] not in nodes:
                     nodes.add(edge[0])
                     waiting.append(edge[0])
-        saving = {each for each in nodes if saves_tensors(type(each))}
+        saving = {each for each in nodes if saves_tensors(type(each))}  # type: ignore[arg-type]
         for parent in parents:
             reached |= found[parent][1]
             saving |= found[parent][2]

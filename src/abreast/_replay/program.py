@@ -91,7 +91,7 @@ class Half:
         self._actions = self._actions_for_steps(needed_later | {each.slot for each in notes.results})
 
     def run(
-        self, slots: Slots, inputs: Iterable[Tensor], links: Links, works: list[Any], seek: Callable[[int], None]
+        self, slots: Slots, inputs: Iterable[Tensor], links: Links, works: list[Any], seek: Callable[[int], object]
     ) -> list[Tensor]:
         """`works` gets each collective as it starts. `seek` is given each number of `seeks` in turn."""
         slots.update(zip(self.inputs, inputs, strict=True))

@@ -212,6 +212,7 @@ class Recorder(modes.OperatorMode, TransferRecorder):
             return True
         if bytes_of(state := torch.default_generator.get_state()) == bytes_of(cpu_state):
             return False
+        assert callable(step.call)
         step.call, step.args = functools.partial(drawing_on_cpu, step.call), [self._view(cpu_state), *step.args]
         step.made, step.gives_one = [*step.made, self._add(self.learn_cpu_state(state))], False
         step.is_on_host = True

@@ -294,7 +294,8 @@ class ReplayedCall:
         if self._is_observed:  # each seed then holds all that flows into its output, as the script's hooks have left it
             for at, seed in seeds.items():
                 results[at].register_hook(lambda _, seed=seed: seed)
-        ends, starts = [results[at] for at in seeds], self.recording.wanted_of(twins)
+        ends: list[Tensor] = [results[at] for at in seeds]
+        starts: Sequence[Tensor] = self.recording.wanted_of(twins)
         create_graph = torch.is_grad_enabled()
         return torch.autograd.grad(ends, starts, list(seeds.values()), create_graph=create_graph, allow_unused=True)
 
@@ -339,7 +340,7 @@ class _Whole(torch.autograd.Function):
 
 @functools.cache
 def _node_named(name: str) -> Any:
-    """The Function for an output. Its node has the name of the one that it replaces, since printed tensors show that."""
+    """Make an output's Function. Its node is named as the one that it replaces, since printed tensors show that."""
 
     class Output(torch.autograd.Function):
         @staticmethod

@@ -206,8 +206,8 @@ class TracedCalls:
                 return
             self._owner.refuse("its Python has come to differ from its recording")
             raise RuntimeError(
-                f"{user_line()}: {self._owner.name} has been replayed, and its Python now runs other operators, with no "
-                "change that Dynamo could see. Recent steps may be wrong: run them again with --replay never, and "
+                f"{user_line()}: {self._owner.name} has been replayed, and its Python now runs other operators, with "
+                "no change that Dynamo could see. Recent steps may be wrong: run them again with --replay never, and "
                 "please report this to abreast."
             )
         if self.replays >= self._next_check:

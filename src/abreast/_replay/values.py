@@ -40,7 +40,7 @@ def in_rows_or_plain(tensor: Tensor) -> Tensor:
 def description_of(value: Any) -> Hashable:
     """All that a recording assumes of a passing input, beyond what Dynamo guards."""
     if not isinstance(value, Tensor):
-        return value
+        return value  # type: ignore[no-any-return]
     if isinstance(value, SplitTensor):
         return value.split_layout
     return value.shape, value.stride(), value.device, is_misaligned(value)

@@ -1,7 +1,7 @@
 """The inputs of a call that stay where they are from call to call: weights and buffers.
 
-A CUDA graph reads them at their addresses, and followers read their mirrors. To check both must cost next to nothing for
-each weight, so it takes a few passes of builtins.
+A CUDA graph reads them at their addresses, and followers read their mirrors. To check both must cost next to nothing
+for each weight, so it takes a few passes of builtins.
 """
 
 import itertools
@@ -47,7 +47,8 @@ class Weights:
     def __init__(
         self, inputs: Sequence[Any], places: Sequence[int], written: Sequence[int], followers: Followers | None
     ) -> None:
-        """`places` and `written` count among the graph's inputs. All attributes of that kind count among the weights."""
+        """`places` and `written` count among the graph's inputs. The attributes `written` and `trained` count among
+        the weights."""
         self.places = places
         self.passing_places = sorted(set(range(len(inputs))) - set(places))
         self.of, self.passing_of = picker(places), picker(self.passing_places)

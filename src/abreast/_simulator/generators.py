@@ -70,8 +70,9 @@ class CardGenerator(_STOCK):
     def graphsafe_get_state(self) -> Any:
         return _SharedState(self)
 
-    def graphsafe_set_state(self, state: Any) -> None:
+    def graphsafe_set_state(self, state: Any) -> "CardGenerator":
         self.captured_state = state if isinstance(state, CardGenerator) else self
+        return self
 
     @contextmanager
     def standing_still(self) -> Iterator[None]:

@@ -30,7 +30,7 @@ def stock_methods(graph: Any) -> Any:
 
 
 def register_generator(graph: Any, generator: torch.Generator) -> None:
-    if torch.__version__ < (2, 14):  # from which a capture does that itself, and warns of this call
+    if torch.__version__ < "2.14":  # from which a capture does that itself, and warns of this call
         graph.register_generator_state(generator)
 
 

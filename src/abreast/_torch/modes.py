@@ -92,7 +92,7 @@ def present_modes() -> Callable[[], AbstractContextManager[None]]:
                 _C._push_on_torch_function_stack(mode)
                 stack.callback(_C._pop_torch_function_stack)
             for mode in operators:
-                stack.enter_context(operator_mode(mode))
+                stack.enter_context(operator_mode(mode))  # type: ignore[arg-type]
             yield
 
     return again

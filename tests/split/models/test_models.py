@@ -1,6 +1,7 @@
 import handwritten
 import pytest
-from support import leading
+import torch
+from support import followers, leading, own_followers, replaying
 from table import IRREGULAR, MOSTLY_SPLIT, losses_with_dropout, measure
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -39,3 +40,22 @@ def test_with_dropout_any_number_of_devices_and_a_resume_give_one_devices_losses
 @pytest.mark.parametrize("build", MOSTLY_SPLIT + IRREGULAR, ids=lambda build: build.__name__)
 def test_parallelize_on_virtual_cards_equals_one_card_and_is_split(build):
     check(build, measure(build, 2, virtual=True))
+
+
+@pytest.fixture(scope="module", params=["cpu", "cuda"])
+def devices(request):
+    if request.param == "cpu":
+        yield followers(2)
+        return
+    with own_followers(2, simulate=True) as devices, torch.device("cuda"):
+        yield devices
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("build", MOSTLY_SPLIT + IRREGULAR, ids=lambda build: build.__name__)
+def test_replayed_steps_give_one_devices_losses(build, devices):
+    expected, _ = losses_with_dropout(build, 5)
+    with replaying(devices=devices) as session:
+        assert losses_with_dropout(build, 5)[0] == pytest.approx(expected, rel=1e-6)
+    assert session.tally.split_work > session.tally.whole_total and session.tally.replayed_work

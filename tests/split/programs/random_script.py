@@ -77,7 +77,9 @@ class Model(nn.Module):
 class Script:
     """Its choices depend only on the seed."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, is_steady):
+        """A steady one has one batch size, and trains in the plainest way between its actions."""
+        self.is_steady = is_steady
         self.seed, self.chance = seed, random.Random(seed)
         torch.manual_seed(seed)
         self.adopt(Model(self.chance).to(DEVICE))
@@ -101,7 +103,7 @@ class Script:
         return self.pick(*self.kept)
 
     def batch(self):
-        rows = self.pick(2, 3, 6, 7)
+        rows = 6 if self.is_steady else self.pick(2, 3, 6, 7)
         made = torch.randn(rows, 8), torch.randint(TOKENS, [rows]), torch.randint(CLASSES, [rows])
         return [each.to(DEVICE) for each in made]
 
@@ -116,6 +118,8 @@ class Script:
             kind, name, _ = key = self.pick(*ACTIONS)
             self.log.append(f"{kind}: {name}")
             try:
+                for _ in range(2 * self.is_steady):
+                    train(self, THROUGH[0])
                 ACTIONS[key](self)
             except (Pretended, IndexError, RuntimeError) as error:
                 self.log.append(type(error).__name__)
@@ -173,18 +177,18 @@ THROUGH = [
 ]
 
 
-def loss_of(s, batch=None, **options):
+def loss_of(s, batch=None, through=None, **options):
     x, tokens, labels = batch or s.batch()
-    logits = s.model(x, tokens, s.pick(*THROUGH), **options)
+    logits = s.model(x, tokens, through or s.pick(*THROUGH, *THROUGH[:1] * 20 * s.is_steady), **options)
     s.kept[3:] = [logits.detach()] * s.pick(0, 1)
     s.losses.append((loss := F.cross_entropy(logits, labels)).detach())
     return loss
 
 
-def train(s):
+def train(s, through=None):
     s.optimizer.zero_grad(set_to_none=s.pick(True, False))
     for _ in range(s.pick(1, 1, 2)):
-        loss_of(s).backward()
+        loss_of(s, through=through).backward()
     s.optimizer.step()
 
 
@@ -476,7 +480,7 @@ def reading(s):
     beside(s, lambda: output.cumsum(0).tolist()[-1][0], lambda: train(s))
 
 
-def main(first, count):
+def main(first, count, is_steady):
     torch.set_default_dtype(torch.float64)
     torch.set_num_threads(1)
     torch.optim.SGD([nn.Parameter()])  # which imports much
@@ -484,7 +488,7 @@ def main(first, count):
         gc.collect()
         gc.freeze()  # so that the script's own collections are quick
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(sys.stderr):
-            log = Script(seed).run()
+            log = Script(seed, is_steady).run()
         print(json.dumps([seed, log]), flush=True)
 
 

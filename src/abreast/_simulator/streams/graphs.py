@@ -144,7 +144,7 @@ class Graph:
         frozen = {id(each): each.clone() for each in on_host if operator.packet not in COPIES}
         arguments = mapped([list(args), list(kwargs.values())], Tensor, lambda x: frozen.get(id(x), self._address(x)))
         named = {"device": machine.devices[machine.place_of(results[0])]} if "device" in kwargs and results else {}
-        step = functools.partial(_run, op, *arguments, list(kwargs), named, list(map(self._address, results)))
+        step = functools.partial(_run, op, arguments, list(kwargs), named, list(map(self._address, results)))
         if torch.Tag.nondeterministic_seeded in op.tags:
             step = functools.partial(generator.drawing_from, generator.captured_state, step)
         if not is_blank:
@@ -184,8 +184,8 @@ class Graph:
         return _Address(weakref.ref(storage), tensor.dtype, Window.of(tensor))
 
 
-def _run(op: Any, args: Any, values: Any, names: list[str], named: dict[str, Any], results: list[_Address]) -> None:
-    args, values = mapped([args, values], _Address, _Address.tensor)
+def _run(op: Any, arguments: Any, names: list[str], named: dict[str, Any], results: list[_Address]) -> None:
+    args, values = mapped(arguments, _Address, _Address.tensor)
     made = tensors_in([op(*args, **dict(zip(names, values, strict=True)) | named)])
     for address, tensor in zip(results, made, strict=True):
         if modes.storage_of(tensor) is not address.storage():
