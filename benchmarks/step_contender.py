@@ -1,6 +1,7 @@
 """One process of one contender in `step_time.py`. A step is bf16 autocast, clipping and fused AdamW."""
 
 import contextlib
+import functools
 import itertools
 import os
 import random
@@ -28,7 +29,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from stand_in.counts import counting
 
 Batches = Sequence[Sequence[Tensor]]
-MOST_SECONDS_TO_SETTLE = 900
+MOST_SECONDS_TO_SETTLE = 60
 _STEPS_TO_SETTLE = 20
 
 
@@ -96,7 +97,7 @@ def step_of(model: nn.Module, *, fused: bool = True, scaled: bool = False) -> Ca
 def in_own_loop(model: nn.Module, batches: Batches, kind: str) -> None:
     model.cuda()
     if kind.startswith("ddp"):
-        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, init_sync=False)
+        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     if kind == "fsdp2":
         _shard_layers(model)
     if kind == "parallelize":
@@ -171,6 +172,9 @@ def main(kind: str, entry: str, ranks: int, address: str) -> None:
     if "RANK" in os.environ:
         torch.cuda.set_device(rank := int(os.environ["RANK"]))
         dist.init_process_group("nccl")
+        # The stand-in moves no values, which a check of the ranks' models needs, and so does Lightning's start.
+        ddp, dist.broadcast_object_list = nn.parallel.DistributedDataParallel, lambda *_, **__: None
+        ddp.__init__ = functools.partialmethod(ddp.__init__, init_sync=False)
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model) if kind == "ddp-sync" else model
         batch = tuple(each.chunk(ranks)[rank] for each in batch)
     batches = [batch, *([each[:, :-less].clone() for each in batch] for less in range(1, int(lengths)))]

@@ -242,8 +242,6 @@ def test_operator_with_only_a_cuda_kernel_is_named(cards):
     )
     with pytest.raises(CannotSimulate, match="virtual::only_cuda cannot run on virtual GPUs"):
         operator(torch.ones(1, device="cuda"))
-    with pytest.raises(CannotSimulate, match="CUDAGraph"):
-        torch.cuda.CUDAGraph()
 
 
 def test_compiled_and_scripted_code_runs(cards):

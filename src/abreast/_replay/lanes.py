@@ -6,17 +6,19 @@ from dataclasses import dataclass
 
 import torch
 
+from abreast._base.order import ORDER
 from abreast._comm.capture import Capture
 from abreast._comm.followers import Followers
 from abreast._comm.stream import FollowerLost
 from abreast._replay.gradient_buffers import GradientBuffers
 from abreast._replay.program import reason_for
 from abreast._replay.recording import Given, Recording
-from abreast._replay.replayer import Fixed, GraphName, clear_lanes
+from abreast._replay.replayer import Fixed, GraphName, Replayer, clear_lanes
 
 _GROWTH = 1.05  # a pool cannot join its blocks, so a lane starts anew for a call that is this much larger
 _POOL_FOR_SAVED = 1.5  # a pool's bytes, as a multiple of what its forward leaves
 _SPARE = 0.1  # of a card's memory
+_MOST_GRAPHS_TO_REDO = 4
 
 
 @dataclass
@@ -75,6 +77,17 @@ class Lanes:
                 raise
             return reason_for(error)
         return None
+
+    def make_way(self) -> bool:
+        """Give the graphs' memory to a call that runs operator by operator, if they are soon captured again."""
+        graphs = sum(len(each) for lane in Replayer.lanes.values() for each in lane.graphs.values())
+        if graphs > _MOST_GRAPHS_TO_REDO or any(lane.user() is not None for lane in self._lanes):
+            return False
+        if graphs:
+            with ORDER:
+                self.clear()
+                torch.cuda.empty_cache()
+        return True
 
     def clear(self) -> None:
         self._clear(list(range(len(self._lanes))))

@@ -73,6 +73,8 @@ class ModuleCalls:
             return self.replay.by_children(as_written)
         self.replay.before_slow_call()
         if way is Way.CHECKED:
+            if traced.is_rechecking and self.replay.lanes.make_way():
+                self._buffers = {}
             return traced.checked(inputs, as_written)
 
         session = self.replay.session
@@ -135,11 +137,13 @@ class ModuleCalls:
 
     def _trace(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> "Trace | None":
         self._own_traces += 1
+        self.replay.session.tally.first_recordings += not self.has_recorded
         if self._seconds_to_trace >= _SECONDS_WORTH_A_WORD and not self.budget.is_unlimited:
             with suppress(OSError):
                 os.write(2, f"abreast: tracing {self.name} for replay, which takes some seconds\n".encode())
         with self.budget.spending():
-            from abreast._split.compile.backend import traced_as_plain  # these import Dynamo
+            modes.finish_importing()  # Dynamo first, since its import sets off that of our compiler's backend
+            from abreast._split.compile.backend import traced_as_plain
             from abreast._torch.traced_graphs import NotOneGraph
             from abreast._torch.tracing import Tracer
 

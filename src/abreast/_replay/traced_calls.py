@@ -155,7 +155,10 @@ class TracedCalls:
         if not self.trace.truths or shape.takes_branches is not None:
             return shape.takes_branches is not False
         tested = [inputs[at] for at in self.trace.tested_inputs]
-        is_taken = list(map(bool, self.trace.tested(*tested))) == self.trace.truths
+        try:
+            is_taken = list(map(bool, self.trace.tested(*tested))) == self.trace.truths
+        except (RuntimeError, IndexError):  # Python may never reach this test, and otherwise raises at its own line
+            return False
         if not any(isinstance(each, Tensor) for each in tested):
             shape.takes_branches = is_taken
         return is_taken
@@ -168,6 +171,10 @@ class TracedCalls:
         return len(shape.slow_seconds) >= 2 and (is_first or budget.allows(seconds, is_first=False))
 
     # Checking
+
+    @property
+    def is_rechecking(self) -> bool:
+        return bool(self._latest.recordings)
 
     def checked(self, inputs: Sequence[Any], call: Any) -> Any:
         """Make the call as it is written, and take its fingerprint. Raises if replays have been doing otherwise."""
@@ -253,6 +260,8 @@ class TracedCalls:
         """Make the recording that is lacking, or else its graphs."""
         assert self._weights is not None and shape.python is not None
         self._session.devices.roll_call()  # an earlier error is the script's, and must not pass for ours
+        if buffers.own.tensors and (buckets := self._session.gradients.buckets) is not None:
+            buckets.clear()  # the buffers take their place
         with self._owner.budget.spending(), self._undoing_on_error(is_final=True), buffers.keeping_values():
             if (recording := shape.recordings.get(shape.backward)) is not None:
                 lanes = self._replay.lanes
@@ -260,6 +269,7 @@ class TracedCalls:
                     recording.may_be_captured = False
                     self._owner.explain(f"it is replayed step by step, with no CUDA graph, since {reason}")
                 return
+            self._session.tally.first_recordings += not self._owner.has_recorded
             self._owner.has_recorded = True
             try:
                 recording = Recording(

@@ -19,6 +19,7 @@ from abreast._comm.instructions import Remote
 from abreast._replay.program import Unrecordable
 from abreast._replay.replayer import fix
 from abreast._split.shard.sharded_tensor import ShardedTensor
+from abreast._split.stepped_weights import catch_up
 from abreast._torch.holders import storage_ids, storages_of
 
 _MOST_MIRRORED_BYTES = 16 << 20  # of a buffer. A data set that a module holds must not go to every card.
@@ -104,6 +105,8 @@ class Weights:
         is_unchanged = all(map(_torch.is_unwritten, wholes)) and mirrors == entire_mirrors(wholes, followers)
         if not is_unchanged or followers.mirrors.are_checked:
             followers.open_cards(self.home)
+            with _torch.beneath_autograd():
+                catch_up(followers, wholes)
             mirrors = list(map(followers.mirrors.entire, wholes))
         if mirrors != self._mirrors or shares != self._shares:
             self._fixed = followers.make(fix, [*mirrors, *shares], self._fixed)  # type: ignore[misc]

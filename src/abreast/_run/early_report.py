@@ -81,7 +81,7 @@ class _Count(NamedTuple):
 class _Reporter:
     def __init__(self, session: Session, clock: StepClock) -> None:
         self._session, self._clock = session, clock
-        self._steps = self._passes = 0
+        self._steps = self._passes = self._recordings = 0
         self._settled = Tally()
         self._counts: list[_Count] = []  # once the steps have settled, and after the latest
         self._has_reported = False
@@ -98,6 +98,8 @@ class _Reporter:
         session = self._session
         if self._steps < SETTLING_STEPS or os.getpid() != session.process:
             return
+        if self._recordings != session.tally.first_recordings:
+            self._recordings, self._counts = session.tally.first_recordings, []
         if not self._counts:
             self._settled = session.tally.since(Tally())
         self._counts[1:] = [self._count()]
@@ -117,7 +119,7 @@ class _Reporter:
         return _Count(self._steps, self._clock.read(), remotes, self._passes, work, gathered, tally.exchanged_bytes)
 
     def pace(self) -> Pace:
-        if not self._has_reported:
+        if not self._has_reported or len(self._counts) < 2:
             return Pace()
         first, now = self._counts
         steps = now.steps - first.steps

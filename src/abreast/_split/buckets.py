@@ -72,6 +72,9 @@ class LastingBuckets:
         buckets = (each for alike in self._buckets.values() for each in alike)
         return storage is not None and any(storage_id(storage) in each.addresses for each in buckets)
 
+    def clear(self) -> None:
+        self._buckets.clear()
+
     def end_pass(self) -> None:
         self._pass += 1
         for key, alike in list(self._buckets.items()):

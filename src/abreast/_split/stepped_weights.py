@@ -102,16 +102,9 @@ class SteppedWeights:
         is_mostly_stale = 2 * sum(each.nbytes for each in stale) > sum(each.nbytes for each in used)
         history.stale_steps = history.stale_steps + 1 if is_mostly_stale else 0
         if history.stale_steps == 1 or history.steps <= _FIRST_VERIFIED:
-            self._catch_up([*stale, *_state_of(optimizer, stale)])
+            catch_up(self._followers, [*stale, *_state_of(optimizer, stale)])
         elif history.is_repeated:
-            self._catch_up(sources)
-
-    def _catch_up(self, tensors: Sequence[Tensor]) -> None:
-        lacking = [
-            each for each in tensors if _can_mirror(each) and not goes_inline(each) and not self._is_mirrored(each)
-        ]
-        for bucket in _buckets(lacking):
-            self._followers.send_ahead(bucket)
+            catch_up(self._followers, sources)
 
     def _is_mirrored(self, tensor: Tensor | None) -> bool:
         return _can_mirror(tensor) and self._mirrors.has_entire(tensor)
@@ -130,6 +123,13 @@ class SteppedWeights:
         memories = list(map(all_of, weights))
         (own,), remote = measure(0, memories), self._followers.make(measure, memories)
         return torch.stack(list(self._followers.all_gather([own], [len(own)] * self._followers.count, remote)))
+
+
+def catch_up(followers: Followers, tensors: Sequence[Tensor]) -> None:
+    """Start sending, in buckets, those of these tensors that the followers lack."""
+    lacking = [each for each in tensors if _can_mirror(each) and not followers.mirrors.has_entire(each)]
+    for bucket in _buckets([each for each in lacking if not goes_inline(each)]):
+        followers.send_ahead(bucket)
 
 
 def _norms(device: int, memories: Sequence[Tensor]) -> list[Tensor]:

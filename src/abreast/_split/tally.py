@@ -100,6 +100,7 @@ class Tally:
         self.gathered_bytes: Counter[tuple[Line, Why]] = Counter()
         self.replayed_work = 0
         self.called_work = 0  # stands in for all work where none is counted, as on one device
+        self.first_recordings = 0  # and the traces before them, each of which changes a step's time for good
         self.not_replayed: dict[str, tuple[Line, str]] = {}  # by the module's class: where, and why
         self.pace: Callable[[], Pace] = Pace
 

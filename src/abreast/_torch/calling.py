@@ -17,6 +17,12 @@ _STOCK_CALL = nn.Module._wrapped_call_impl
 compiler_at_work: Callable[[], object] = _C._dynamo.eval_frame.get_eval_frame_callback
 
 
+class OwnTrace:
+    """Tells Dynamo's work for replay from its work for the script."""
+
+    is_under_way = False
+
+
 def in_place_of_calls(call: Callable[..., Any]) -> AbstractContextManager[None]:
     """Send every module's call to `call(module, *args, **kwargs)`, unless the script has compiled that module."""
     return patched(nn.Module, _compiled_call_impl=call)
@@ -49,5 +55,5 @@ def is_unobserved(*, own_modes: int) -> bool:
 @contextmanager
 def stock_calls() -> Iterator[None]:
     """Hide our own wrappers of modules' calls from a tracer."""
-    with patched(nn.Module, __call__=_STOCK_CALL):
+    with patched(nn.Module, __call__=_STOCK_CALL), patched(OwnTrace, is_under_way=True):
         yield

@@ -20,6 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast._base.patching import around, patched, wrapped
 from abreast._torch import not_intercepting
+from abreast._torch.calling import OwnTrace
 from abreast._torch.capturing import is_capturing
 
 _C: Any = torch._C
@@ -54,6 +55,8 @@ def around_backends(compile_graph: Callable[..., Any]) -> AbstractContextManager
     stock = output_graph.OutputGraph.call_user_compiler
 
     def call_user_compiler(captured: Any, *args: Any, **kwargs: Any) -> Any:
+        if OwnTrace.is_under_way:
+            return stock(captured, *args, **kwargs)
         own = captured.compiler_fn
 
         @functools.wraps(own)

@@ -6,6 +6,8 @@ single graph is refused.
 
 import builtins
 import itertools
+import sys
+import traceback
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
@@ -37,14 +39,17 @@ class Tracer:
         try:
             with as_plain_python(test, answers):
                 captured = convert_frame.fullgraph_capture(function, (module, args, kwargs))
+                _drop_needless_guards(captured.graph_capture_output.output_graph.guards)
                 guards = captured.graph_capture_output.build_guards(self._code).guard_manager
+            if captured.backend_input is None:
+                raise NotOneGraph("it runs no operator")
+            return Trace(captured, function, guards, answers)
         except NotOneGraph:
             raise
         except Exception as error:
+            if sys.flags.dev_mode:  # for whoever works on abreast
+                traceback.print_exception(error)
             raise NotOneGraph(_reason_for(error), _line_of(error)) from None
-        if captured.backend_input is None:
-            raise NotOneGraph("it runs no operator")
-        return Trace(captured, function, guards, answers)
 
 
 class Trace:
@@ -84,6 +89,12 @@ class Trace:
             return self._function(module, args, kwargs)
         finally:
             self._globals[self._graph_name] = None
+
+
+def _drop_needless_guards(guards: Any) -> None:
+    """Which hooks take keywords changes only with the hooks themselves, and is a sixth of all that is guarded."""
+    for guard in [each for each in guards if each.name.endswith("_hooks_with_kwargs")]:
+        guards.inner.discard(guard)
 
 
 def _is_argument(origin: Any) -> bool:

@@ -46,6 +46,7 @@ class Traced(nn.Module):
         for node in reversed(self.operators.graph.nodes):
             if node.op == "call_function" and "val" not in node.meta and not node.users:  # it has raised
                 self.operators.graph.erase_node(node)
+        self.operators.graph.eliminate_dead_code()
         self.operators.recompile()
         self.is_weight = [isinstance(each, nn.Parameter) for each in leaves]
         self.weights = nn.ParameterList([*(each for each in leaves if isinstance(each, nn.Parameter)), torch.ones(1)])

@@ -24,6 +24,7 @@ from abreast._base.simulated import Simulated
 from abreast._comm.cards import Cards
 from abreast._ops.rules.entries import ENTRIES
 from abreast._replay.replay import Replay, can_replay, routing_calls
+from abreast._run.parallel import owners
 from abreast._run.parallel.own_followers import can_have_followers, own_followers
 from abreast._run.parallel.owners import Owners
 from abreast._split.dispatch import forget_plans
@@ -161,7 +162,9 @@ class Spreading:
 
     def _compiling(self, dynamo: object) -> Iterator[AbstractContextManager[None]]:
         from abreast._split.compile.backend import patches_for_some
+        from abreast._torch.compiling import trace_through
 
+        trace_through(owners.__file__)  # a forward that slices a list of layers sets off its hook
         return patches_for_some(self._session_of_graph)
 
     def _session_of_graph(self, inputs: Sequence[Any]) -> Session | None:

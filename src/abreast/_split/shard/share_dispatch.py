@@ -28,6 +28,7 @@ from abreast._split.shard.elementwise import (
     on_lists_of_shares,
     on_shares,
 )
+from abreast._split.shard.norms import norms_of_each
 from abreast._split.shard.sharded_tensor import ShardedTensor, adopted, as_sharded, from_share
 from abreast._split.shard.share_storage import Shards, ShareStorage
 from abreast._split.storage import RowStorage
@@ -80,7 +81,7 @@ def _without_gathering(shards: Shards, operator: Operator, args: Sequence[Any], 
         return _item_by_item(operator, args, kwargs)
     call = Call(operator, args, kwargs)
     if operator.packet is aten._foreach_norm and not operator.has_out:
-        return [aten.linalg_vector_norm(tensor, call.ord, dtype=call.dtype) for tensor in call.self]
+        return norms_of_each(shards, call.self, call.ord, call.dtype)
     if operator.packet in _REDUCTIONS_OF_LISTS and not operator.has_out and len(call.self) > 1:
         return _item_by_item(operator, args, kwargs)
     if operator.op in _REDUCTIONS and _reduces_to_a_number(call):
