@@ -35,7 +35,7 @@ from abreast._tools.verify.runs import RunFailed
 from abreast._tools.verify.verification import Failure, verify
 
 RANKS = 2
-STEPS, TIMED_STEPS, SETTLING_STEPS = 5, 16, 3
+STEPS, REPLAYED_STEPS, TIMED_STEPS, SETTLING_STEPS = 5, 10, 16, 3
 MOST_SECONDS = 600  # for one run
 OBSERVER = Path(__file__).resolve().parent / "public/observer.py"
 ABREAST = ["-m", "abreast", "run", "-n", str(RANKS)]
@@ -47,9 +47,10 @@ OFFLINE |= {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
 class Bench:
     """One script in a folder of its own. `verify` takes it for its `Runs`, and so judges real commands."""
 
-    def __init__(self, name: str, root: Path) -> None:
+    def __init__(self, name: str, root: Path, *, replays: bool = False) -> None:
         self.script, self._root, self._folder = SCRIPTS[name], root, root / "runs" / name
         self._cwd = self._folder / "cwd"  # some scripts write to the folder above
+        self._steps, self._flags = (REPLAYED_STEPS, ["--replay", "always"]) if replays else (STEPS, [])
         self._split: dict[str, Any] = {}
 
     def prepare(self) -> None:
@@ -102,9 +103,9 @@ class Bench:
         return Job(Program(self.script.title), (ranks,))
 
     def run(self, ranks: int, *, nudge: int = 0) -> list[Record]:
-        words = ["--steps", str(STEPS), "--nudge", str(nudge), *self._words()]
+        words = ["--steps", str(self._steps), "--nudge", str(nudge), *self._words()]
         if ranks > 1:
-            record, self._split = self._observe("abreast", ABREAST, words, [{CHECK_VARIABLE: "1"}])
+            record, self._split = self._observe("abreast", ABREAST + self._flags, words, [{CHECK_VARIABLE: "1"}])
             return [record]
         # Plain Python's runs are kept until the command or a package changes.
         versions = sorted({f"{each.name} {each.version}" for each in importlib.metadata.distributions()})
@@ -176,6 +177,17 @@ def print_table(kept: Path) -> None:
     print(f"\nOf {len(rows)} scripts, {len(same)} match plain Python, and {well_split} of those split over 95%.")
 
 
+def print_replays(kept: Path) -> None:
+    files = {script.title: kept / f"{name}.replay.json" for name, script in SCRIPTS.items()}
+    rows = {title: json.loads(file.read_text()) for title, file in files.items() if file.exists()}
+    print(f"| Script | Verdict | Replayed in the last {REPLAYED_STEPS // 2} steps |\n|---|---|---|")
+    for title, row in rows.items():
+        print(f"| {title} | {row['verdict']} | {row.get('replayed', 0):.0%} |")
+    same = [row for row in rows.values() if row["verdict"] == "same"]
+    replayed = sum(row["replayed"] > 0.9 for row in same)
+    print(f"\nOf {len(rows)} scripts, {len(same)} match plain Python, and {replayed} of those replay over 90%.")
+
+
 def _files_of(name: str, kept: Path) -> tuple[Path, Path]:
     return kept / f"{name}.json", kept / f"{name}.time.json"
 
@@ -187,6 +199,7 @@ def main() -> None:
         "--only", nargs="*", choices=SCRIPTS, default=SCRIPTS, help="with no name, just print the table"
     )
     parser.add_argument("--time", action="store_true", help="make the last column instead of the others")
+    parser.add_argument("--replay", action="store_true", help="make a table of its own, under --replay always")
     parser.add_argument("--rounds", type=int, default=1, help="of --time (default: 1)")
     options = parser.parse_args()
     os.environ.update(OFFLINE)
@@ -196,12 +209,13 @@ def main() -> None:
         if options.time and SCRIPTS[name].ddp is None:
             continue
         print(name, file=sys.stderr)
-        bench = Bench(name, root)
+        bench = Bench(name, root, replays=options.replay)
         bench.prepare()
         figures = bench.time(options.rounds) if options.time else bench.compare()
-        _files_of(name, kept)[options.time].write_text(json.dumps(figures, indent=1))
+        file = kept / f"{name}.replay.json" if options.replay else _files_of(name, kept)[options.time]
+        file.write_text(json.dumps(figures, indent=1))
         print(figures["report"], end="\n\n", file=sys.stderr)
-    print_table(kept)
+    (print_replays if options.replay else print_table)(kept)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from abreast._replay import traced_calls
 from abreast._run.child import leave
 from abreast._run.execution import become_bare_python, execute
 from abreast._split.explain import explain
@@ -38,6 +39,7 @@ class TrafficRecorder(StepRecorder):
         super().__init__(*args)
         self.traffic: Counter[str] = Counter()
         self._so_far: Counter[str] = Counter()
+        self.work: list[tuple[int, int]] = []  # after each step: how much has been replayed, of how much
         self._begin_training()  # or it would gather the models' outputs until the first backward pass
 
     def _advance(self) -> None:
@@ -47,6 +49,12 @@ class TrafficRecorder(StepRecorder):
             gathered = sum(nbytes for (_, why), nbytes in tally.gathered_bytes.items() if why.operator != WHY.operator)
             so_far = Counter(gathered=gathered, exchanged=tally.exchanged_bytes)
             self.traffic, self._so_far = so_far - self._so_far, so_far
+            self.work.append((tally.replayed_work, tally.work))
+
+    def replayed_share(self) -> float:
+        """Of the later half of the steps."""
+        (replayed_before, before), (replayed, work) = self.work[len(self.work) // 2 - 1], self.work[-1]
+        return (replayed - replayed_before) / max(work - before, 1)
 
 
 def hand_in(figures: object, out: Path) -> NoReturn:
@@ -67,7 +75,8 @@ def run(options: argparse.Namespace) -> None:
 def record(options: argparse.Namespace) -> None:
     def stop() -> NoReturn:
         (seen,) = recorder.records()
-        hand_in((seen, {"share": explain().training_share or 0.0, **recorder.traffic}), options.out)
+        shares = {"share": explain().training_share or 0.0, "replayed": recorder.work and recorder.replayed_share()}
+        hand_in((seen, {**shares, **recorder.traffic}), options.out)
 
     nudge = RoundingNoise(options.nudge) if options.nudge else None
     recorder = TrafficRecorder(options.steps, stop, nudge)
@@ -106,6 +115,7 @@ def main() -> None:
     options = parser.parse_args()
     del sys.path[0]  # its files would shadow the script's
     finish_importing()
+    traced_calls.FIRST_RECHECK_IN_TESTS = traced_calls.FIRST_RECHECK  # or one would take a fifth of these few steps
     with repeatable(0):
         (time_steps if options.time else record)(options)
 

@@ -1,6 +1,6 @@
 """Inject one fault into a training job, at a seeded moment, and check how the job ends.
 
-`python tests/run/faults.py 200` tries that many seeds.
+`python tests/run/faults.py 200` tries that many seeds. Every other round of the faults meets a job that is replayed.
 """
 
 import contextlib
@@ -97,7 +97,8 @@ def inject(seed, folder):
     """Returns the fault's name, and the seconds from it to the job's end."""
     name, chance = FAULTS[seed % len(FAULTS)], random.Random(seed)
     count = chance.choice([2, 2, 3])
-    arguments = "run", "-n", count, write_script(folder, SCRIPT)
+    when = ("never", "always")[seed // len(FAULTS) % 2]
+    arguments = "run", "-n", count, "--replay", when, write_script(folder, SCRIPT)
     with running(folder, *arguments, ABREAST_STALL_SECONDS=str(STALL_SECONDS)) as job:
         assert job.stdout.readline() == "training\n", errors(folder)
         device = chance.randrange(1, count) if name in OF_A_FOLLOWER else 0

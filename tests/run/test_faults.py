@@ -21,12 +21,19 @@ QUICK = ("killed", "Ctrl-C")
 @pytest.mark.parametrize(
     "seed",
     [
-        pytest.param(seed, id=name, marks=[] if name in QUICK else [pytest.mark.slow])
-        for seed, name in enumerate(faults.FAULTS)
+        *(
+            pytest.param(seed, id=name, marks=[] if name in QUICK else [pytest.mark.slow])
+            for seed, name in enumerate(faults.FAULTS)
+        ),
+        *(
+            pytest.param(seed, id=f"{name} in replay", marks=pytest.mark.slow)
+            for seed, name in enumerate(faults.FAULTS, len(faults.FAULTS))
+            if name in (*QUICK, "stopped")
+        ),
     ],
 )
 def test_a_fault_ends_the_job_with_its_cause_and_no_orphan(seed, tmp_path):
-    assert faults.inject(seed, tmp_path)[0] == faults.FAULTS[seed]
+    assert faults.inject(seed, tmp_path)[0] == faults.FAULTS[seed % len(faults.FAULTS)]
 
 
 HANDLERS = """

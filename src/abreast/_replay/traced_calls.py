@@ -43,7 +43,7 @@ _MOST_BACKWARDS = 4  # that are recorded for one shape
 _TRIES = 2  # of a check against the real Python
 _RECORDING_FOR_CALL = 12  # the time to make a recording, as a multiple of that of a slow call
 _USES_TO_JUDGE = 8
-_FIRST_RECHECK, _FIRST_RECHECK_IN_TESTS, _MOST_BETWEEN_RECHECKS = 512, 8, 8192  # replays
+FIRST_RECHECK, FIRST_RECHECK_IN_TESTS, _MOST_BETWEEN_RECHECKS = 512, 8, 8192  # replays
 
 
 class Way(enum.Enum):
@@ -84,7 +84,7 @@ class TracedCalls:
         self._written: set[int] = set()
         self._unsteady: set[int] = set()  # what the module holds, and yet replaces from call to call
         self._moves = 0
-        self._next_check = _FIRST_RECHECK_IN_TESTS if self._owner.budget.is_unlimited else _FIRST_RECHECK
+        self._next_check = FIRST_RECHECK_IN_TESTS if self._owner.budget.is_unlimited else FIRST_RECHECK
         self._latest = _Shape()
         self.forget()
 

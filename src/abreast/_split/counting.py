@@ -64,9 +64,10 @@ def row_by_row(call: Call) -> Any:
             continue
         if not _counts_rows(values(index, Why(call.operator.name, Reason.INDEX))):
             continue
+        indices = [None if each is None else each.to(call.self.device) for each in call.indices]  # as torch would
         if call.operator.packet is aten.index:
-            return index_in_order(call.self, call.indices, axis)
+            return index_in_order(call.self, indices, axis)
         if call.values.dim() <= len(labels[2]):
-            result = put_in_order(call.self, call.indices, call.values, call.accumulate, axis)
+            result = put_in_order(call.self, indices, call.values, call.accumulate, axis)
             return call.self.copy_(result) if call.operator.written else result
     return NotImplemented

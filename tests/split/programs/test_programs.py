@@ -1,6 +1,8 @@
 import pytest
+import replayed_programs
+import torch
 from programs import check_all
-from support import followers, on_virtual_cards
+from support import followers, on_virtual_cards, own_followers
 
 from abreast._comm.cards import Cards
 from abreast._ops.operators import aten
@@ -68,3 +70,16 @@ def test_the_quick_share_catches_a_fault_that_is_put_in_on_purpose(sabotage, mon
         assert any(check_all(QUICK[start : start + 60])[1] for start in QUICK[::60])
     finally:
         forget_plans()
+
+
+@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 100), marks=pytest.mark.slow)], ids=str)
+def test_replayed_random_programs_equal_one_device(seeds):
+    failures, ran, replayed = replayed_programs.check_all(seeds, followers(2))
+    assert failures == {} and replayed > ran / 3
+
+
+@pytest.mark.slow
+def test_they_do_as_cuda_graphs_on_virtual_cards():
+    with own_followers(2, simulate=True) as devices, torch.device("cuda"):
+        failures, ran, replayed = replayed_programs.check_all(range(30), devices)
+    assert failures == {} and replayed > ran / 3
