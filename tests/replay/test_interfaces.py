@@ -47,11 +47,6 @@ def test_run(tmp_path, flags):
 
 
 @pytest.mark.slow
-def test_a_long_run_of_small_layers_comes_to_be_replayed_by_default(tmp_path):
-    assert_replays_and_prints_the_same(tmp_path, "-n 2", "2000", "12")
-
-
-@pytest.mark.slow
 def test_verify_compares_replayed_steps_too(tmp_path):
     done = run_command(tmp_path, "verify", write_script(tmp_path, SCRIPT), 20, 2)
     assert done.returncode == 0 and "of the work was replayed" in done.stdout, done.stdout + done.stderr

@@ -60,6 +60,25 @@ def test_under_shard_each_of_four_cards_holds_under_half_the_state(tmp_path):
     assert outcome.answer["peak"] < 2  # whole weights, gradients and Adam's state would be 4
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_step_that_the_host_limits_comes_to_be_replayed_by_default(tmp_path, ranks):
+    source = """
+        import json, torch, abreast
+        from stand_in.counts import counting
+
+        model, x = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(32))).cuda(), torch.zeros(8, 64).cuda()
+        for _ in range(100_000):
+            with counting() as counts:
+                model.zero_grad()
+                model(x).sum().backward()
+            if counts.graph_launches == 2:
+                break
+        print(json.dumps([counts.graph_launches, abreast.explain().replayed_share > 0]))
+    """
+    outcome = run(tmp_path, source, "-n", ranks)
+    assert outcome.status == 0 and outcome.answer == [2, True], outcome.errors
+
+
 def test_a_cuda_graph_of_sharded_weights_is_refused_at_its_line(tmp_path):
     source = """
         import torch
