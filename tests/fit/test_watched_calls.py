@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import abreast
 from abreast._fit.deferred_tensor import DeferredTensor
-from abreast._split.compile.backend import _never_trace_ourselves
+from abreast._replay.compiled.backend import _never_trace_ourselves
 
 pytestmark = [
     pytest.mark.usefixtures("float64"),

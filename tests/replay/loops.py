@@ -206,6 +206,12 @@ def number_that_is_annealed():
         yield loss
 
 
+def write_to_a_tensor_that_is_marked_as_static():
+    total = torch.zeros(8)
+    torch._dynamo.mark_static_address(total, guard=True)
+    yield from train(Net(forward=lambda net, x: net.head(net.body(x) + total.add_(0.1).clone())))
+
+
 @not_replayed("Dynamo cannot trace it")
 def numpy_draw():
     numpy.random.seed(0)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from loops import NOT_REPLAYED, REPLAYED, under_autocast
+from loops import NOT_REPLAYED, REPLAYED, under_autocast, write_to_a_tensor_that_is_marked_as_static
 from seeing import report_on, seen_in
 from support import assert_sees, followers, leading, own_followers, replaying
 
@@ -30,6 +30,10 @@ def test_it_is_replayed_and_sees_what_it_does_in_plain_pytorch(loop, devices):
 def test_it_runs_as_written_and_the_report_says_why(loop, devices):
     report = report_on(loop, devices)
     assert report.replayed_share == 0 and NOT_REPLAYED[loop] in str(report), str(report)
+
+
+def test_a_recording_leaves_no_write_behind_that_dynamo_does_not_list_among_the_inputs(devices):
+    report_on(write_to_a_tensor_that_is_marked_as_static, devices)
 
 
 def test_autocast_and_a_scaler_give_the_ordinary_paths_every_bit(devices):

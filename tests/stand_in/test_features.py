@@ -28,6 +28,7 @@ COUNTED = """
     print(json.dumps(dict(
         broadcast=counts.broadcast_bytes / weight_bytes, peak=torch.cuda.max_memory_allocated() / weight_bytes,
         waits=counts.host_waits, split=abreast.explain().split_share, followed=extension.load().followed(),
+        graphs=counts.graph_launches,
     )))
 """
 
@@ -110,7 +111,8 @@ def test_a_compiled_model_under_autocast_keeps_its_weights_mirrored(tmp_path):
         "model = nn.Sequential(nn.Linear(1024, 1024), nn.LayerNorm(1024), nn.GELU()).cuda(); weight_bytes = 4 << 20; "
         "forward = torch.compile(lambda x: model(x) + torch.arange(1024, device=x.device))"
     )
-    assert_split_in_step(run(tmp_path, COUNTED.format(change=change), "-n", 2), 2)
+    assert_split_in_step(outcome := run(tmp_path, COUNTED.format(change=change), "-n", 2), 2)
+    assert outcome.answer["graphs"] == 2, outcome.errors
 
 
 @pytest.mark.parametrize(("ranks", "size", "precision"), [(1, 512, ""), (2, 1024, "--amp"), (4, 1024, "")])

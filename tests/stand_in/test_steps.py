@@ -36,7 +36,7 @@ def test_under_a_hundredth_of_the_weights_travel_in_a_step(job, model, fused, sc
 def test_a_replayed_step_is_one_graph_each_way_with_every_collective_inside(job, model):
     counts, ordinary = job.answer["replayed_models"][model], job.answer["models"][f"{model} True False"]
     assert_weights_stay_put(counts)
-    assert (counts["graph_launches"], counts["host_waits"]) == (2, ordinary["host_waits"])
+    assert (counts["graph_launches"], counts["host_waits"]) == (2, 1)
     assert counts["collectives"] <= 3 and counts["launches"] < ordinary["launches"] / 10
 
 

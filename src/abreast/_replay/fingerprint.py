@@ -22,6 +22,7 @@ from abreast._ops.operators import Operator, aten, operator_of
 from abreast._ops.repeatable import repeatable
 from abreast._replay.watching import has_subclasses, on_cards, spelled_out, touches_no_values, written_by
 from abreast._split.repeats import run_repeated
+from abreast._split.tensor import is_split
 from abreast._torch import modes
 from abreast._torch.holders import StorageName, name_of_storage
 
@@ -33,6 +34,7 @@ class Fingerprint(NamedTuple):
     written: dict[int, int]  # the last hash of each input that was written, by its place
     reads: frozenset[int]  # of the tensors whose values Python has read, with those values
     draws: int
+    writes_elsewhere: bool  # to memory that is no input, and that it has not made
 
     def agrees_with(self, python: "Fingerprint") -> bool:
         """Whether this graph does what the real Python did. It also returns what Python has only stored."""
@@ -44,6 +46,7 @@ class Fingerprint(NamedTuple):
 class _Memory:
     history: int
     start: int = 0  # an input's offset, which differs from call to call
+    is_known: bool = True
 
 
 class Fingerprinting(modes.OperatorMode):
@@ -64,6 +67,7 @@ class Fingerprinting(modes.OperatorMode):
         }
         self._reads: set[int] = set()
         self._draws = 0
+        self._writes_elsewhere = False
 
     def active(self) -> AbstractContextManager[None]:
         return modes.operator_mode(self)
@@ -78,6 +82,7 @@ class Fingerprinting(modes.OperatorMode):
             {at: memory.history for at, (_, memory) in self._inputs.items() if memory.history != hash(("input", at))},
             frozenset(self._reads),
             self._draws,
+            self._writes_elsewhere,
         )
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -115,14 +120,17 @@ class Fingerprinting(modes.OperatorMode):
             self._reads.add(hash((call, repr(result))))
 
         for at, tensor in enumerate(written_by(operator, args, kwargs)):
-            self._memory_of(tensor).history = hash((call, "written", at))
+            memory = self._memory_of(tensor)
+            memory.history = hash((call, "written", at))
+            memory.is_known |= operator.packet is aten.copy_ and is_split(tensor)  # this is how an input is cut
+            self._writes_elsewhere |= not memory.is_known
         for at, tensor in enumerate(results):
             self._of_storages.setdefault(name_of_storage(tensor), _Memory(hash((call, at))))
 
     def _memory_of(self, tensor: Tensor) -> _Memory:
         if (known := self._of_inputs.get(id(tensor))) is not None:
             return known[1]
-        return self._of_storages.setdefault(name_of_storage(tensor), _Memory(0))
+        return self._of_storages.setdefault(name_of_storage(tensor), _Memory(0, is_known=False))
 
     def _described(self, value: Any) -> Hashable:
         if isinstance(value, list | tuple):

@@ -5,7 +5,7 @@ So in every replay the gradients travel during backward, and their terms are fre
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from abreast._comm.instructions import Remote
 from abreast._replay.gradient_buffers import GradientBuffers
 from abreast._replay.replayer import Fixed
 from abreast._split import gradients
+from abreast._split.plans.sums import is_pending
 from abreast._split.session import Session
 from abreast._split.shard.sharded_tensor import ShardedTensor
 from abreast._split.tally import Reason, Why
@@ -25,12 +26,23 @@ _BUCKETS_UNDER_WAY = 2  # to wait for a later one would stall the card
 
 
 class GradientStore:
+    current: ClassVar["GradientStore | None"] = None
+
     def __init__(self, buffers: GradientBuffers, session: Session) -> None:
         self.filled: list[int] = []  # the places of the buffers that have been given a gradient
         self._buffers, self._followers, self._shares = buffers, session.devices.followers, session.gradients.shares
         self._sums = gradients.GradientSums(self)
         self._waiting: deque[tuple[int, Tensor]] = deque()
         self._waiting_bytes = 0
+
+    def early(self, gradient: Tensor) -> Tensor:
+        """Start on a gradient that a compiled graph hands over only when it ends. Returns what it should hand over."""
+        if not is_pending(gradient):
+            return gradient
+        if self._shares is not None and (sharded := self._shares.early(gradient)) is not None:
+            return sharded
+        self._sums.add(gradient)  # type: ignore[arg-type]
+        return gradient
 
     def arrived(self, place: int, weight: Tensor, gradient: Tensor | None) -> Tensor | None:
         """A hook on a weight. It returns the buffer, so that autograd keeps no other memory."""

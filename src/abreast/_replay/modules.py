@@ -1,23 +1,22 @@
-"""The calls of one module, in one mode: how slow they are, the traces that hold for them, and their buffers."""
+"""The calls of one module, in one mode: the traces that hold for them, and when another is made."""
 
 import functools
 import os
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from abreast._base.frames import Line, user_line
+from abreast._base.frames import Line
+from abreast._base.replay_choice import When
 from abreast._base.simulated import Simulated
-from abreast._replay.budget import Budget
+from abreast._replay.calls import Calls
 from abreast._replay.draws import keeping_generators
 from abreast._replay.fingerprint import Fingerprinting
-from abreast._replay.gradient_buffers import Copying, GradientBuffers
 from abreast._replay.traced_calls import Declined, TracedCalls, Way
-from abreast._replay.weights import Weights
 from abreast._torch import modes
 from abreast._torch.calling import call_as_written
 
@@ -26,7 +25,6 @@ if TYPE_CHECKING:
     from abreast._torch.tracing import Trace
 
 _MOST_TRACES = 8
-_MOST_CALLS_AT_ONCE = 4  # that wait for their backward. Each has buffers as large as the weights.
 _LEAST_OPERATORS = 4  # below which a replay costs more than it saves
 _SECONDS_TO_TRACE, _SECONDS_FOR_SUBMODULE = 2.0, 0.015
 _SECONDS_WORTH_A_WORD = 5
@@ -41,26 +39,22 @@ class Family:
         self.refusal: tuple[str, Line | None] | None = None
 
 
-class ModuleCalls:
-    def __init__(self, replay: "Replay", module: nn.Module, family: Family, budget: Budget) -> None:
-        self.replay, self.budget, self.name = replay, budget, type(module).__name__
-        self.is_refused = False  # its children are then replayed in its place
-        self.has_recorded = False
-        self.slow_seconds = self.guard_seconds = 0.0  # of the latest call
-        is_counted = replay.session.devices.count > 1
-        self.work_if_uncounted = 0 if is_counted else sum(each.numel() for each in _made_parameters(module))
+class ModuleCalls(Calls):
+    """Once it is refused, its children are replayed in its place."""
+
+    def __init__(self, replay: "Replay", module: nn.Module, family: Family, when: When) -> None:
+        super().__init__(replay, type(module).__name__, when)
+        if replay.session.devices.count == 1:
+            self.work_if_uncounted = sum(each.numel() for each in _made_parameters(module))
         self._family = family
         self._seconds_to_trace = _SECONDS_TO_TRACE + _SECONDS_FOR_SUBMODULE * sum(1 for _ in module.modules())
-        self._traced: list[TracedCalls] = []  # the latest to hold comes first
         self._own_traces = 0
-        self._buffers: dict[Hashable, list[GradientBuffers]] = {}
-        self._copying = Copying.NEVER
 
     def call(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         as_written = functools.partial(call_as_written(module), *args, **kwargs)
         if self.is_refused:
             return self.replay.by_children(as_written)
-        start, way, inputs = time.perf_counter(), Way.OTHER_TRACE, ()
+        start, way, inputs, traced = time.perf_counter(), Way.OTHER_TRACE, (), None
         for traced in self._holding(module, args, kwargs):
             self.guard_seconds = time.perf_counter() - start if traced.replays else 0
             try:
@@ -71,36 +65,7 @@ class ModuleCalls:
                 break
         if self.is_refused:
             return self.replay.by_children(as_written)
-        self.replay.before_slow_call()
-        if way is Way.CHECKED:
-            if traced.is_rechecking and self.replay.lanes.make_way():
-                self._buffers = {}
-            return traced.checked(inputs, as_written)
-
-        session = self.replay.session
-        start, work = time.perf_counter(), session.tally.work
-        result = as_written()
-        self.slow_seconds = time.perf_counter() - start
-        if way is Way.AS_WRITTEN:
-            traced.note_slow_call(self.slow_seconds)
-        home = next(module.parameters(), torch.empty(0)).device
-        self.budget.note_slow_call(self.slow_seconds, (session.tally.work - work) // session.devices.count, home)
-        return result
-
-    def refuse(self, reason: str, line: Line | None = None) -> None:
-        self.is_refused, self._traced, self._buffers = True, [], {}
-        self.explain(reason, line)
-
-    def explain(self, reason: str, line: Line | None = None) -> None:
-        """Tell the report why calls are not replayed."""
-        self.replay.session.tally.not_replayed.setdefault(self.name, (line or user_line(), reason))
-
-    def forget(self) -> None:
-        self._buffers = {}
-        for traced in self._traced:
-            traced.forget()
-
-    # Traces
+        return self.call_slowly(traced, way, inputs, as_written, module.parameters())
 
     def _holding(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Yield the traces whose guards hold: its own, its family's, and then a new one."""
@@ -117,7 +82,7 @@ class ModuleCalls:
             yield self._adopt(new)
 
     def _adopt(self, trace: "Trace") -> TracedCalls:
-        self._traced.insert(0, TracedCalls(self, trace))
+        self._traced.insert(0, TracedCalls(self, trace, is_rechecked=True))
         return self._traced[0]
 
     def _may_trace(self, module: nn.Module) -> bool:
@@ -142,8 +107,8 @@ class ModuleCalls:
             with suppress(OSError):
                 os.write(2, f"abreast: tracing {self.name} for replay, which takes some seconds\n".encode())
         with self.budget.spending():
-            modes.finish_importing()  # Dynamo first, since its import sets off that of our compiler's backend
-            from abreast._split.compile.backend import traced_as_plain
+            modes.finish_importing()  # Dynamo first, since its import sets off some of these
+            from abreast._split.traced_as_plain import traced_as_plain
             from abreast._torch.traced_graphs import NotOneGraph
             from abreast._torch.tracing import Tracer
 
@@ -164,31 +129,6 @@ class ModuleCalls:
                 return None
         self._family.traces.append(trace)
         return trace
-
-    # Buffers for gradients
-
-    def free_buffers(self, weights: Weights, inputs: Sequence[Any]) -> GradientBuffers | None:
-        """A set that no other call is using, if there may be one."""
-        followers = self.replay.session.devices.followers
-        key = weights.trained_key, followers is not None and followers.keep_gradients
-        if (sets := self._buffers.get(key)) is None:
-            if len(self._buffers) >= _MOST_CALLS_AT_ONCE:
-                del self._buffers[next(iter(self._buffers))]
-            sets = self._buffers[key] = []
-        for buffers in sets:
-            if not buffers.is_taken:
-                return buffers
-        if len(sets) >= _MOST_CALLS_AT_ONCE:
-            self.explain(f"more than {_MOST_CALLS_AT_ONCE} of its calls wait for their backward")
-            return None
-        sets.append(GradientBuffers(weights.trained_of(weights.of(inputs)), followers, self._copying))
-        return sets[-1]
-
-    def replace_buffers(self, buffers: GradientBuffers, copying: Copying) -> None:
-        """Leave these to the script, which holds some."""
-        self._copying = max(self._copying, copying)
-        for sets in self._buffers.values():
-            sets[:] = [each for each in sets if each is not buffers]
 
 
 def _cards_hidden(weight: Tensor | None = None) -> AbstractContextManager[None]:

@@ -60,6 +60,8 @@ class Step:
     written: Sequence[int] = ()
     is_kept: bool = False  # though nothing reads its results
     is_on_host: bool = False  # which a CUDA graph cannot hold
+    op: Any = None  # if it is an operator, with a view of each new tensor that it returns
+    made_as: Sequence[View] = ()
     offsets: tuple[int, int] | None = None  # of the card's generator, before and after, from where the call began
 
     @functools.cached_property
@@ -75,20 +77,26 @@ class Notes(NamedTuple):
     results: Sequence[View]
 
 
+# Takes a half's steps and the slots that outlast them, and returns fewer steps that do the same.
+Fuse = Callable[[Sequence[Step], set[int]], list[Step]]
+
+
 class Half:
     """The forward of a program, or its backward."""
 
-    def __init__(self, notes: Notes, needed_later: set[int]) -> None:
+    def __init__(self, notes: Notes, needed_later: set[int], fuse: Fuse | None) -> None:
         """`needed_later` are the slots that must outlast it."""
         self.inputs, self.results = notes.inputs, notes.results
         self.steps, self.needed = _without_dead_steps(notes, needed_later)
+        lasting = needed_later | {each.slot for each in notes.results}
+        self.steps = self.steps if fuse is None else fuse(self.steps, lasting)
         self.collectives = [step for step in self.steps if type(step.call) is Collective]
         self.has_collectives_on_card = not all(step.is_on_host for step in self.collectives)
         self.written = {slot for step in self.steps for slot in step.written}
         self.seeks: list[int] = []  # the offsets from which the card's generator starts anew
         self._takes = list(map(_getter, notes.results))
         self._lasting = needed_later
-        self._actions = self._actions_for_steps(needed_later | {each.slot for each in notes.results})
+        self._actions = self._actions_for_steps(lasting)
 
     def run(
         self, slots: Slots, inputs: Iterable[Tensor], links: Links, works: list[Any], seek: Callable[[int], object]
@@ -150,10 +158,10 @@ class Half:
 
 
 class Program:
-    def __init__(self, forward: Notes, backward: Notes | None) -> None:
-        self.backward = None if backward is None else Half(backward, set())
+    def __init__(self, forward: Notes, backward: Notes | None, fuse: Fuse | None) -> None:
+        self.backward = None if backward is None else Half(backward, set(), fuse)
         saved = set() if backward is None or self.backward is None else self.backward.needed - set(backward.inputs)
-        self.forward = Half(forward, saved)
+        self.forward = Half(forward, saved, fuse)
         if self.forward.needed - set(forward.inputs):
             raise Unrecordable("it reads a tensor that is none of its inputs")
         self.saved = saved

@@ -160,6 +160,7 @@ class Recorder(modes.OperatorMode, TransferRecorder):
         step = self._step_for(operator, args, kwargs, given, results)
         step.written = [self._view(each).slot for each in written]
         step.made = [None if name_of_storage(each) in self._slots else self._add(each) for each in results]
+        step.op, step.made_as = operator.op, list(map(self._view, results))
         step.gives_one = isinstance(result, Tensor) and step.made[0] is not None
         step.is_kept = not results and not written  # as an assertion is
         if before is not None and self._note_draw(step, *before):

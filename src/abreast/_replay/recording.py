@@ -4,15 +4,16 @@ That run leaves no trace. It works on copies of the passing inputs, and the weig
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from abreast import _torch
 from abreast._base.patching import patched
+from abreast._base.pure_graph import PureGraph
 from abreast._comm.instructions import Remote
 from abreast._ops.operators import aten
 from abreast._replay.devices import Replayers
@@ -32,9 +33,6 @@ from abreast._split.shortcuts import connected_extension
 from abreast._split.tally import Tally
 from abreast._torch.functions import writes_to
 from abreast._torch.holders import name_of_storage
-
-if TYPE_CHECKING:
-    from abreast._torch.tracing import Trace
 
 
 class Backward(NamedTuple):
@@ -71,16 +69,20 @@ class Recording:
     def __init__(
         self,
         session: Session,
-        trace: "Trace",
+        trace: PureGraph,
         weights: Weights,
         given: Given,
         buffers: GradientBuffers,
         python: Fingerprint,
         backward: Backward | None,
+        options: Mapping[str, Any] | None,
     ) -> None:
-        """With no `backward`, it expects a gradient for each output that no other was computed from."""
+        """With no `backward`, it expects a gradient for each output that no other was computed from.
+
+        With `options`, Inductor fuses its programs.
+        """
         self.session, self.graph, self.weights = session, trace.graph, weights
-        self._finish = trace.finish
+        self._finish, self._options = trace.finish, options
         self.surroundings = Surroundings.now()
         self.replayers = Replayers(weights.home, session.devices.followers)
         self.replayers.own.sampled_weights = weights.written
@@ -243,7 +245,7 @@ class Recording:
             if self.weights.places[at] in wanted:
                 weight = given.inputs[self.weights.places[at]]
                 twins[self.weights.places[at]].register_hook(functools.partial(store.arrived, place, weight))
-        with autocast_as(self.backward.autocast):
+        with autocast_as(self.backward.autocast), patched(GradientStore, current=store):
             ends, starts = [results[at] for at in seeded], [twins[at] for at in wanted]
             found = torch.autograd.grad(ends, starts, seeds, allow_unused=True) if wanted else ()
         if CardState.of(self.weights.home) != states[0] or recorder.cpu_state() is not states[1]:
@@ -258,7 +260,8 @@ class Recording:
         with _torch.as_kernels_run():
             made = memories_of(list(gradients.values()))
         theirs = [made.remotes, buffers.remote, store.filled if buffers.are_mirrored else [], bool(seeded)]
-        self.replayers.tell("end", [made.own, buffers.own, store.filled, bool(seeded)], theirs)
+        own = [made.own, buffers.own, store.filled, bool(seeded)]
+        self.replayers.tell("end", [*own, self._options], [*theirs, self._options])
 
     def _note_what_is_saved(self, twins: list[Any], given: Given) -> None:
         """A write to what backward reads must raise, as autograd's own check would have it."""

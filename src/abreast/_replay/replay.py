@@ -19,7 +19,7 @@ from abreast import _torch
 from abreast._base.import_hooks import patching_imports
 from abreast._base.order import ORDER
 from abreast._base.patching import patched
-from abreast._base.replay_choice import When
+from abreast._base.replay_choice import CHOICES, When
 from abreast._base.simulated import Simulated
 from abreast._comm.capture import Capture
 from abreast._replay import entry
@@ -42,17 +42,24 @@ class Replay:
 
     def __init__(self, session: Session) -> None:
         self.session = session
-        self._budgets = {"auto": Budget(is_unlimited=False), "always": Budget(is_unlimited=True)}
+        self.budgets = {when: Budget(is_unlimited=when == "always") for when in CHOICES}
         self.lanes = Lanes(session.devices.followers)
-        self._modules: dict[int, dict[Hashable, ModuleCalls | None]] = {}  # by id, since a module need not hash
-        self._references: dict[int, weakref.ref[nn.Module]] = {}
+        self._thread = threading.get_ident()
+        self._calls: dict[int, dict[Hashable, Any]] = {}  # by their holder's id, since a module need not hash
+        self._references: dict[int, weakref.ref[object]] = {}
         self._families: dict[Hashable, Family] = {}
         self._depth = 0  # of the candidates that are running as they are written
         self._has_stepped_in_autocast = False
         self._is_watching_memory = False
 
+    @classmethod
+    def of(cls, session: Session) -> "Replay":
+        if not isinstance(session.replay, cls):
+            session.replay = cls(session)
+        return session.replay
+
     def call(self, when: When, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if not self._is_usual() or (calls := self._calls_of(module, when)) is None:
+        if not self.is_usual() or (calls := self._calls_of(module, when)) is None:
             return calling.call_as_written(module)(*args, **kwargs)
         if Replay.has_run_out:
             self.give_back_memory()
@@ -71,8 +78,10 @@ class Replay:
         entry.State.thread = threading.get_ident()
         return call()
 
-    def _is_usual(self) -> bool:
+    def is_usual(self) -> bool:
         """Whether nothing is at work that a replay would pass by."""
+        if threading.get_ident() != self._thread or (not _torch.is_intercepting() and self.session.devices.count > 1):
+            return False
         if Capture.is_under_way or _torch.backward_id() >= 0 or os.getpid() != self.session.process:
             return False
         if not calling.is_unobserved(own_modes=Simulated.current is not None) or functions.is_in_forward_mode():
@@ -84,17 +93,23 @@ class Replay:
         followers = self.session.devices.followers
         return followers is None or (followers.stream.is_sound and followers.manner is tuple)
 
+    def calls_kept_with(self, holder: object) -> dict[Hashable, Any]:
+        """A place for `Calls`, which lasts as long as the holder does."""
+        if (modes := self._calls.get(key := id(holder))) is None:
+            modes = self._calls[key] = {}
+            # The callback is not written in Python, where it could swallow a Ctrl-C.
+            self._references[key] = weakref.ref(holder, functools.partial(self._calls.pop, key))
+        return modes
+
     def _calls_of(self, module: nn.Module, when: When) -> ModuleCalls | None:
-        if (modes := self._modules.get(key := id(module))) is None:
-            modes = self._modules[key] = {}
-            # Neither callback is written in Python, where it could swallow a Ctrl-C.
-            self._references[key] = weakref.ref(module, functools.partial(self._modules.pop, key))
+        modes: dict[Hashable, ModuleCalls | None] = self.calls_kept_with(module)
         mode = module.training, torch.is_grad_enabled(), when
         if mode not in modes:
             modes[mode] = None
-            if next(module.parameters(), None) is not None and not isinstance(module, nn.DataParallel):
+            is_wrapper = isinstance(module, nn.DataParallel) or any(map(calling.is_compiled, module.modules()))
+            if next(module.parameters(), None) is not None and not is_wrapper:
                 family = self._families.setdefault((mode, *map(type, module.modules())), Family())
-                modes[mode] = ModuleCalls(self, module, family, self._budgets[when])
+                modes[mode] = ModuleCalls(self, module, family, when)
         return modes[mode]
 
     def before_slow_call(self) -> None:
@@ -111,7 +126,7 @@ class Replay:
         Replay.has_run_out = False
         with ORDER:
             self.lanes.clear()
-            for modes in list(self._modules.values()):
+            for modes in list(self._calls.values()):
                 for calls in filter(None, modes.values()):
                     calls.forget()
             if torch.cuda.is_initialized():
@@ -146,7 +161,7 @@ def replaying_all(session: Session, when: When) -> Iterator[None]:
     if not can_replay(session, when):
         yield
         return
-    replay = Replay(session)
+    replay = Replay.of(session)
     with routing_calls(functools.partial(replay.call, when)), register_optimizer_step_post_hook(replay.after_step):
         yield
 

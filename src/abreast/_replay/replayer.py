@@ -133,12 +133,19 @@ class Replayer:
             self._samples = self._samples_of_forward(weights, results)
             fill_with_pattern(seeds)
 
-    def end(self, results: Sequence[Tensor], buffers: Fixed, filled: Sequence[int], has_backward: bool) -> None:
-        """`filled` are the places of the buffers that have been given a gradient."""
+    def end(
+        self, results: Sequence[Tensor], buffers: Fixed, filled: Sequence[int], has_backward: bool, options: Any
+    ) -> None:
+        """`filled` are the places of the buffers that have a gradient. `options` are for Inductor, or None."""
         results = list(map(memory_of, results))
         backward, self._precision = self.recorder.finish(results), self.recorder.precision
         self.stop_recording()
-        self.program = Program(self._forward, backward if has_backward else None)
+        fuse = None
+        if options is not None:
+            from abreast._replay.compiled.fusing import fused  # which imports Inductor
+
+            fuse = functools.partial(fused, options)
+        self.program = Program(self._forward, backward if has_backward else None, fuse)
         del self._forward
         self._filled = filled
         with _torch.as_kernels_run():

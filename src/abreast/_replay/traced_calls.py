@@ -1,6 +1,7 @@
 """The calls of one module for which one trace holds. It decides, call by call, whether to check, record or replay."""
 
 import enum
+import math
 import statistics
 import sys
 import time
@@ -20,6 +21,7 @@ from abreast._base.errors import is_out_of_memory
 from abreast._base.frames import user_line
 from abreast._base.order import ORDER
 from abreast._base.patching import patched
+from abreast._base.pure_graph import PureGraph
 from abreast._comm.stream import FollowerLost
 from abreast._replay.budget import STEP_FOR_FORWARD
 from abreast._replay.fingerprint import Fingerprint, Fingerprinting
@@ -34,8 +36,7 @@ from abreast._split.tally import Tally
 from abreast._torch.holders import storage_ids
 
 if TYPE_CHECKING:
-    from abreast._replay.modules import ModuleCalls
-    from abreast._torch.tracing import Trace
+    from abreast._replay.calls import Calls
 
 _MOST_SHAPES = 512
 _MOST_MOVES = 8  # of the weights, in a row
@@ -74,17 +75,19 @@ class _Shape:
     uses: int = 0
     saved_seconds: float = 0
     is_slower: bool = False
+    is_fused: bool = False
 
 
 class TracedCalls:
-    def __init__(self, owner: "ModuleCalls", trace: "Trace") -> None:
-        self.trace = trace
+    def __init__(self, owner: "Calls", trace: PureGraph, *, is_rechecked: bool) -> None:
+        self.trace: Any = trace
         self.replays = 0
         self._owner, self._session, self._replay = owner, owner.replay.session, owner.replay
-        self._written: set[int] = set()
+        self.written: set[int] = set()  # the places of the inputs that its calls write to
         self._unsteady: set[int] = set()  # what the module holds, and yet replaces from call to call
         self._moves = 0
-        self._next_check = FIRST_RECHECK_IN_TESTS if self._owner.budget.is_unlimited else FIRST_RECHECK
+        first_recheck = FIRST_RECHECK_IN_TESTS if owner.budget.is_unlimited else FIRST_RECHECK
+        self._next_check = first_recheck if is_rechecked else math.inf
         self._latest = _Shape()
         self.forget()
 
@@ -142,12 +145,12 @@ class TracedCalls:
         def stays(at: int) -> bool:
             is_held = not self.trace.is_argument[at] and at not in self._unsteady
             is_plain = _torch.plain_storage(inputs[at]) is not None
-            return at in self._written or isinstance(inputs[at], nn.Parameter) or (is_held and is_plain)
+            return at in self.written or isinstance(inputs[at], nn.Parameter) or (is_held and is_plain)
 
         places = [at for at, each in enumerate(inputs) if isinstance(each, Tensor) and stays(at)]
-        if any(inputs[at].grad_fn is not None for at in self._written):
+        if any(inputs[at].grad_fn is not None for at in self.written):
             raise Unrecordable("it writes to an input that has a gradient")
-        self._weights = Weights(inputs, places, sorted(self._written), self._session.devices.followers)
+        self._weights = Weights(inputs, places, sorted(self.written), self._session.devices.followers)
         return self._weights
 
     def _takes_branches(self, shape: _Shape, inputs: Sequence[Any]) -> bool:
@@ -156,7 +159,7 @@ class TracedCalls:
             return shape.takes_branches is not False
         tested = [inputs[at] for at in self.trace.tested_inputs]
         try:
-            is_taken = list(map(bool, self.trace.tested(*tested))) == self.trace.truths
+            is_taken: bool = list(map(bool, self.trace.tested(*tested))) == self.trace.truths
         except (RuntimeError, IndexError):  # Python may never reach this test, and otherwise raises at its own line
             return False
         if not any(isinstance(each, Tensor) for each in tested):
@@ -165,8 +168,10 @@ class TracedCalls:
 
     def _may_record(self, shape: _Shape) -> bool:
         budget, is_first = self._owner.budget, not self._owner.has_recorded
-        if budget.is_unlimited:
+        if budget.is_unlimited or self._owner.fuses_with is not None:
             return True
+        if self._owner.when == "never":
+            return False
         seconds = _RECORDING_FOR_CALL * self._owner.slow_seconds
         return len(shape.slow_seconds) >= 2 and (is_first or budget.allows(seconds, is_first=False))
 
@@ -196,9 +201,11 @@ class TracedCalls:
     def _note_check(self, inputs: Sequence[Any], python: Fingerprint, tests: Fingerprint, tally: Tally) -> None:
         if not tests.reads <= python.reads:
             raise Unrecordable("it branches on a tensor that it has changed")
+        if python.writes_elsewhere:  # which a recording could not undo
+            raise Unrecordable("it writes to a tensor that is none of its inputs")
         shape = self._latest
-        if python.written.keys() - self._written:
-            self._written |= python.written.keys()
+        if python.written.keys() - self.written:
+            self.written |= python.written.keys()
             self._weights = None
             slow_seconds, (shape, _) = shape.slow_seconds, self._shape_of(inputs)
             shape.slow_seconds = slow_seconds
@@ -269,17 +276,19 @@ class TracedCalls:
                     recording.may_be_captured = False
                     self._owner.explain(f"it is replayed step by step, with no CUDA graph, since {reason}")
                 return
-            self._session.tally.first_recordings += not self._owner.has_recorded
-            self._owner.has_recorded = True
+            options = self._owner.fuses_with
+            self._owner.note_recording()
             try:
                 recording = Recording(
-                    self._session, self.trace, self._weights, given, buffers, shape.python, shape.backward
+                    self._session, self.trace, self._weights, given, buffers, shape.python, shape.backward, options
                 )
             except DiffersFromPython:
                 shape.python, shape.mismatches = None, shape.mismatches + 1
                 if shape.mismatches < _TRIES:  # the Python may have been filling a cache
                     raise Declined(Way.CHECKED, given.inputs) from None
                 raise
+            recording.may_be_captured &= self._owner.when != "never"
+            shape.is_fused |= options is not None
             recording.forward_tally, shape.mismatches, shape.backward = shape.tally, 0, recording.backward
             shape.recordings[recording.backward] = recording
 
@@ -304,7 +313,7 @@ class TracedCalls:
 
     def judge(self, shape: _Shape, seconds: float, *, is_forward: bool = True) -> None:
         """Count the host's time for a replayed forward, or for a backward that could not be replayed."""
-        if self._owner.budget.is_unlimited:
+        if self._owner.budget.is_unlimited or shape.is_fused:
             return
         saved = -seconds
         if is_forward:

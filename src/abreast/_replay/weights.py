@@ -61,7 +61,8 @@ class Weights:
         is_plain = all(type(x) in (Tensor, nn.Parameter) and _torch.plain_storage(x) is not None for x in memories)
         if not is_plain or not set(self._sharded).isdisjoint(self.written):
             raise Unrecordable("it has a weight of an unusual kind, or writes to a split tensor")
-        self.home = next((each.device for each in tensors if each.is_cuda), torch.device("cpu"))
+        on_cards = (each.device for each in (*tensors, *inputs) if isinstance(each, Tensor) and each.is_cuda)
+        self.home = next(on_cards, torch.device("cpu"))
         self.whereabouts = whereabouts(memories)
         self.written_storages = set(storage_ids(storages_of(self.written_of(memories))))
 

@@ -81,15 +81,15 @@ def _splitting(job: Job, session: Session) -> Iterator[None]:
         waiting_only_for_own_children([each.pid for each in session.devices.followers.stream.crew.processes]),
         followers_cards_too(session.devices.followers),
         handing_over_batches(session, session.devices.followers, has_cards=bool(job.cards) or job.simulate),
-        patching_imports([("torch._dynamo", functools.partial(_compiling, session))] * compiles),
+        patching_imports([("torch._dynamo", functools.partial(_compiling, job, session))] * compiles),
     ):
         yield
 
 
-def _compiling(session: Session, dynamo: object) -> Iterator[contextlib.AbstractContextManager[None]]:
-    from abreast._split.compile.backend import patches
+def _compiling(job: Job, session: Session, dynamo: object) -> Iterator[contextlib.AbstractContextManager[None]]:
+    from abreast._replay.compiled.backend import patches
 
-    return patches(session)
+    return patches(session, job.replay)
 
 
 @contextlib.contextmanager

@@ -16,8 +16,8 @@ from abreast._fit.fitter import fitting
 from abreast._replay.replay import replaying_all
 from abreast._run.one_device_view import hidden_launcher, one_card
 from abreast._run.parallel.data_parallel import transparent_data_parallel
-from abreast._split.compile.backend import traced_as_plain
 from abreast._split.session import Session
+from abreast._split.traced_as_plain import traced_as_plain
 from abreast._torch.capturing import eagerly
 
 _PARTS_WITHOUT_CARDS = 2

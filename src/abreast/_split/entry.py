@@ -21,7 +21,15 @@ from abreast._base.trees import tensors_in
 from abreast._comm import copies
 from abreast._comm.capture import Capture
 from abreast._ops.operators import Operator, operator_of
-from abreast._ops.rules.entries import ADDING_PRODUCTS, ENTRIES, WRITING_PRODUCTS, Entry, WeightUse, is_weight
+from abreast._ops.rules.entries import (
+    ADDING_PRODUCTS,
+    ENTRIES,
+    WRITING_PRODUCTS,
+    Entry,
+    GraphEntry,
+    WeightUse,
+    is_weight,
+)
 from abreast._split.axis_choice import Site
 from abreast._split.cut_copy import cut_copy
 from abreast._split.cut_inputs import note_original
@@ -141,7 +149,7 @@ def _first(result: Any) -> Any:
 
 
 def count_work(
-    session: "Session", operator: Operator, entry: Entry, args: Any, result: Any, reason: Reason | None
+    session: "Session", operator: Operator, entry: Entry | GraphEntry, args: Any, result: Any, reason: Reason | None
 ) -> None:
     first = _first(result)
     if first is None or first.is_nested or not (work := entry.work(result, *args)):

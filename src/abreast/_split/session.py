@@ -63,6 +63,7 @@ class Session:
         self.sites = AxisChoices()
         self.remote_storages: set[weakref.ref[Storage]] = set()
         self.batches: Batches | None = None  # those that a loader's workers have handed to the followers
+        self.replay: object = None  # what `_replay` keeps for it
         self.side_streams = SideStreams()
         self.gradients = Gradients(devices, self._review_axes)
         self._stepped = SteppedWeights(devices.followers) if devices.followers else None

@@ -28,6 +28,10 @@ def in_place_of_calls(call: Callable[..., Any]) -> AbstractContextManager[None]:
     return patched(nn.Module, _compiled_call_impl=call)
 
 
+def is_compiled(module: nn.Module) -> bool:
+    return vars(module).get("_compiled_call_impl") is not None or type(module).__name__ == "OptimizedModule"
+
+
 def call_as_written(module: nn.Module) -> Callable[..., Any]:
     """The module's hooks and its `forward`."""
     return module._call_impl

@@ -1,11 +1,8 @@
-"""Dynamo's and Inductor's private parts. Import this only once the script has imported `torch._dynamo`."""
+"""The private parts by which `torch.compile` gets our backend. Import this only after `torch._dynamo`."""
 
-import contextvars
 import functools
 import gc
-import random
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import CodeType, FunctionType
@@ -19,22 +16,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast._base.patching import around, patched, wrapped
-from abreast._torch import not_intercepting
 from abreast._torch.calling import OwnTrace
 from abreast._torch.capturing import is_capturing
 
 _C: Any = torch._C
-Options = Mapping[str, Any]  # Inductor's
-# Takes a graph of aten operators, and whether it is a backward. The result takes a list of inputs, which it may empty.
-GraphCompiler = Callable[[fx.GraphModule, Options, bool], Callable[[list[Any]], Any]]
-
-# A replayed CUDA graph would overwrite parts that the script still holds, and frozen weights would hide from the cut.
-_NEVER = {"triton.cudagraphs": False, "freezing": False, "cpp_wrapper": False}
-# Padding is chosen by timing, which the parts' shapes would not bear out. Both are done for the parts, later.
-_ON_WHOLE_SHAPES = {"shape_padding": False, "pattern_matcher": False}
 
 
-def in_place_of_inductor(backend_for: Callable[[Options], Any]) -> AbstractContextManager[None]:
+def in_place_of_inductor(backend_for: Callable[[Mapping[str, Any]], Any]) -> AbstractContextManager[None]:
     """Every other backend would read a split tensor's memory, and is turned off."""
     stock = eval_frame._optimize
 
@@ -43,8 +31,7 @@ def in_place_of_inductor(backend_for: Callable[[Options], Any]) -> AbstractConte
             if is_capturing():
                 return stock(rebuild, backend, **others)
             return stock(rebuild, backend, **{**others, "disable": True})
-        # Our own patches can break a graph that is whole on one device.
-        others |= {"nopython": False, "dynamic": False}
+        others |= {"nopython": False}  # our own patches can break a graph that is whole on one device
         return stock(rebuild, backend_for(getattr(backend, "config", {})), **others)
 
     return patched(eval_frame, _optimize=optimize)
@@ -150,72 +137,5 @@ def traced_as_plain(kinds: Collection[type], storage_of: Callable[[Any], object]
         yield
 
 
-def _uncached() -> Any:
-    """This cache skips the compiler that we pass. The one beneath it, of kernels, stays on."""
-    from torch._functorch import config
-
-    return config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
-
-
-def differentiate(graph: fx.GraphModule, inputs: Sequence[Any], options: Options, compiler: GraphCompiler) -> Any:
-    """What Inductor does to a captured graph, up to the point where it would make kernels, which `compiler` does.
-
-    Operators stay as eager mode has them. Only random draws take Inductor's form.
-    """
-    from torch._inductor.compile_fx import compile_fx
-    from torch._inductor.decomposition import select_decomp_table
-
-    def inner(aten_graph: fx.GraphModule, examples: Any, *, is_backward: bool = False, **others: Any) -> Any:
-        compiled = compiler(aten_graph, options, is_backward)
-
-        def run(inputs: list[Any]) -> Any:
-            return compiled(inputs)
-
-        run._boxed_call = True  # type: ignore[attr-defined]
-        return run
-
-    with torch._inductor.config.patch(dict(options)):
-        table = select_decomp_table()
-    seeded = torch.Tag.nondeterministic_seeded
-    draws = {op: how for op, how in table.items() if seeded in getattr(op, "tags", ())}
-    with _uncached():
-        return compile_fx(graph, inputs, inner, {**options, **_NEVER, **_ON_WHOLE_SHAPES}, draws)  # type: ignore[arg-type]
-
-
-def load_own_operators() -> None:
-    """Inductor's, which a graph from another process may name."""
-    import torch._inductor.inductor_prims  # noqa: F401
-
-
-def is_seeded_draw(op: Any) -> bool:
-    """Inductor's own operators, whose eager kernels draw other numbers than their compiled ones."""
-    return str(op).startswith("prims.inductor_") and "stride" not in str(op)
-
-
-def kernels_for(graph: fx.Graph, inputs: Sequence[Tensor], options: Options) -> Callable[[list[Tensor]], Any]:
-    """Compile a graph of plain tensors. The result empties the list that it is given, and frees each input early."""
-    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
-
-    made = []
-
-    def inner(*args: Any, **kwargs: Any) -> Any:
-        made.append(compile_fx_inner(*args, **kwargs))
-        return made[-1]
-
-    own_card = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-
-    def compile_it() -> None:
-        if own_card is not None:  # a new thread starts on the first card, and a follower's graph names none
-            torch.cuda.set_device(own_card)
-        with FakeTensorMode(allow_non_fake_inputs=True):
-            fakes = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in inputs]
-        with torch.no_grad(), _uncached(), not_intercepting():
-            compile_fx(fx.GraphModule(torch.nn.Module(), graph), fakes, inner, {**options, **_NEVER})
-
-    drawn = random.getstate()  # compiling may time kernels on random data
-    # This thread is inside another compiled call, whose modes and dispatch keys a new thread does not have.
-    with torch.random.fork_rng({x.device.index for x in inputs if x.is_cuda}), ThreadPoolExecutor(1) as thread:
-        thread.submit(contextvars.copy_context().run, compile_it).result()
-    random.setstate(drawn)
-    kernels: Callable[[list[Tensor]], Any] = made[0]
-    return kernels
+def is_held_by_module(graph_input: object) -> bool:
+    return getattr(graph_input, "_dynamo_static_input_type", None) is not None

@@ -10,6 +10,7 @@ from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.utils.checkpoint import checkpoint
 
 from abreast._base.frames import Line
+from abreast._base.pure_graph import Finish
 from abreast._torch import tree_leaves
 from abreast._torch.holders import name_of_storage
 
@@ -18,8 +19,6 @@ _PURE_MODULES = ("torch", "_operator", "operator", "math", "builtins", "einops")
 _IMPURE_NAMES = ("register_hook", "retain_grad", "backward", "grad", "requires_grad_", "manual_seed", "record_stream")
 _IMPURE_MODULES = ("torch._dynamo", "torch.cuda", "torch.distributed", "torch.random", "torch._functorch")
 _PURE_HELPERS = ("call_size", "call_storage_offset")  # of Dynamo's own
-
-Finish = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
 
 
 class NotOneGraph(Exception):

@@ -21,6 +21,8 @@ from torch._dynamo.variables import builder
 from torch._dynamo.variables import torch as torch_variables
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
+from torch._guards import TracingContext
+from torch._subclasses.meta_utils import MetaTensorDescriber
 
 from abreast._base.frames import Line, is_own, is_users
 from abreast._base.patching import around, patched, wrapped
@@ -68,6 +70,7 @@ def as_plain_python(test: Test, answers: Answers) -> Iterator[None]:
         for context in (
             config.patch({name: value for name, value in _SETTINGS.items() if hasattr(config, name)}),
             _silence(),
+            _leaving_no_weak_references(),
             stock_calls(),
             patched(torch.cuda, set_rng_state=lambda *_: None),  # to put it back would seed cuDNN's dropout anew
             utils.get_metrics_context(),
@@ -112,6 +115,23 @@ def posing_as(card: torch.device) -> Iterator[None]:
         patched(torch.accelerator, is_available=lambda: False),  # or Dynamo would follow its streams
     ):
         yield
+
+
+@contextmanager
+def _leaving_no_weak_references() -> Iterator[None]:
+    """`swap_tensors` refuses a weight that has one."""
+    made = []
+
+    def init(stock: Any, holder: Any, *args: Any, **kwargs: Any) -> None:
+        stock(holder, *args, **kwargs)
+        made.append(holder.lookup_tensor if isinstance(holder, MetaTensorDescriber) else holder.tensor_to_context)
+
+    try:
+        with wrapped(TracingContext, __init__=around(init)), wrapped(MetaTensorDescriber, __init__=around(init)):
+            yield
+    finally:
+        for by_tensor in made:
+            by_tensor.clear()
 
 
 @contextmanager
@@ -247,7 +267,7 @@ def _fixed_value(variable: Any) -> Any:
 
 
 def _current_line() -> Line | None:
-    return innermost_line(torch._guards.TracingContext.extract_stack())
+    return innermost_line(TracingContext.extract_stack())
 
 
 def innermost_line(frames: Sequence[Any]) -> Line | None:

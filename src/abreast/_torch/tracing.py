@@ -16,6 +16,7 @@ from torch import nn
 from torch._dynamo import convert_frame, source
 
 from abreast._base.frames import Line
+from abreast._base.pure_graph import PureGraph
 from abreast._torch.traced_graphs import NotOneGraph, ancestors_as_function, as_function, branch, peel_views
 from abreast._torch.traced_python import Answers, Test, as_plain_python, innermost_line
 
@@ -52,7 +53,7 @@ class Tracer:
             raise NotOneGraph(_reason_for(error), _line_of(error)) from None
 
 
-class Trace:
+class Trace(PureGraph):
     """One call's graph, the guards under which it is the call, and the code that applies the call's side effects."""
 
     def __init__(self, captured: Any, function: Any, guards: Any, answers: Answers) -> None:
@@ -63,18 +64,16 @@ class Trace:
         self._graph_name, self._globals = captured.backend_input.backend_id, function.__globals__
         self._function = FunctionType(captured.graph_capture_output.bytecode, self._globals)
         self.operators = sum(node.op.startswith("call") for node in nodes)
-        # For each input: whether the caller passed it, as opposed to the module holding it.
-        self.is_argument = [_is_argument(node._dynamo_source) for node in placeholders]
+        is_argument = [_is_argument(node._dynamo_source) for node in placeholders]
 
         branches = [node for node in nodes if node.target is branch]
-        self.truths: list[bool] = [node.args[1] for node in branches]  # that the graph has assumed
-        self.tested, read = ancestors_as_function([node.args[0] for node in branches])
-        self.tested_inputs = [placeholders.index(node) for node in read]
+        truths = [node.args[1] for node in branches]
+        tested, read = ancestors_as_function([node.args[0] for node in branches])
         for node in branches:
             module.graph.erase_node(node)
-        # `graph` gives results that share no memory. `finish` takes its inputs and results, and makes any views.
-        self.finish = peel_views(module.graph)
-        self.graph: Callable[..., Sequence[Any]] = as_function(module)
+        finish = peel_views(module.graph)
+        super().__init__(as_function(module), finish, is_argument)
+        self.tested, self.tested_inputs, self.truths = tested, list(map(placeholders.index, read)), truths
 
     def holds_for(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Whether the guards hold. The graph's `truths` must be tested too."""

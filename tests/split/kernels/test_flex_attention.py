@@ -11,7 +11,7 @@ from torch._higher_order_ops.flex_attention import flex_attention as operator
 from torch.nn.attention import flex_attention as flex
 
 from abreast._base.patching import wrapped
-from abreast._split.compile.backend import patches
+from abreast._replay.compiled.backend import patches
 from abreast._split.tensor import is_split
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:flex_attention called without")]
@@ -24,7 +24,7 @@ def _with_backward_on_the_cpu(monkeypatch):
     torch.manual_seed(0)
     torch.compiler.reset()
     with ExitStack() as stack:
-        for patch in patches(None):  # as under `abreast run`. Uncompiled, flex_attention does not use the backend.
+        for patch in patches(None, "auto"):  # as under `abreast run`, though uncompiled it does not use the backend
             stack.enter_context(patch)
         yield
 

@@ -8,7 +8,7 @@ import torch
 from support import ON_CPU, assert_same, run_command, write_script
 
 SCRIPT = """
-    import gc, sys, torch
+    import sys, torch
     from torch import nn
 
     torch.manual_seed(0)
@@ -22,10 +22,8 @@ SCRIPT = """
         optimizer.step()
     torch.save(model.state_dict(), sys.argv[1])
     if is_compiled:
-        from abreast._split.compile.segment import Segment
-
         weight = model[0].weight
-        print("segments:", any(type(each) is Segment for each in gc.get_objects()))
+        print("fused:", "abreast._replay.compiled.fusing" in sys.modules)
         print("elements here:", sum(part.numel() for part in weight.split_storage.parts))
 """
 
@@ -37,5 +35,5 @@ def test_a_compiled_model_with_sharded_weights_is_exact_and_split(tmp_path):
     done = run_command(tmp_path, "run", "--shard", script, "compiled.pt", timeout=580)
     assert done.returncode == 0, done.stderr
     assert_same(torch.load(tmp_path / "compiled.pt"), torch.load(tmp_path / "plain.pt"))
-    assert done.stdout == f"segments: True\nelements here: {128 * 128 // 2}\n"
-    assert "100% of the work was split over 2 ranks" in done.stderr
+    assert done.stdout == f"fused: True\nelements here: {128 * 128 // 2}\n"
+    assert "100% of the work was split over 2 ranks" in done.stderr and "Not replayed" not in done.stderr

@@ -100,7 +100,7 @@ class Spreading:
         with ExitStack() as stack:
             session = _ModelSession(stack.enter_context(own_followers(cards)))
             stack.enter_context(session.at_full_speed(ENTRIES))
-            self._replay = Replay(session)
+            self._replay = Replay.of(session)
             stack.enter_context(routing_calls(self._call))
             stack.enter_context(register_optimizer_step_post_hook(self._replay.after_step))
             self._followers.enter_context(stack.pop_all())
@@ -161,7 +161,7 @@ class Spreading:
         return under_way or self._owners.of_running_module()
 
     def _compiling(self, dynamo: object) -> Iterator[AbstractContextManager[None]]:
-        from abreast._split.compile.backend import patches_for_some
+        from abreast._replay.compiled.backend import patches_for_some
         from abreast._torch.compiling import trace_through
 
         trace_through(owners.__file__)  # a forward that slices a list of layers sets off its hook

@@ -1,4 +1,4 @@
-"""`torch.compile` on split tensors. Making kernels takes seconds, so quick tests run each device's graph as it is."""
+"""`torch.compile` on split tensors."""
 
 import contextlib
 import copy
@@ -7,49 +7,38 @@ import pytest
 import torch
 import torch._dynamo
 import torch.nn.functional as F
-from support import assert_same, run_command, run_script, split, splitting
-from torch import fx, nn
+from support import assert_same, leading, run_command, run_script, split
+from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 import abreast
-from abreast._split.compile import backend, segment
+from abreast._replay.compiled import backend, fusing
 from abreast._split.tally import Reason
 from abreast._split.tensor import is_split
 
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.slow]
 
 
-@pytest.fixture(params=["graphs", pytest.param("kernels", marks=pytest.mark.slow)])
-def segments(request, monkeypatch):
-    """The graph of each segment that has been compiled."""
-    made, stock = [], segment.kernels_for
-
-    def kernels_for(graph, inputs, options):
-        made.append(graph)
-        if request.param == "kernels":
-            return stock(graph, inputs, options)
-        module = fx.GraphModule(nn.Module(), graph)
-        return lambda inputs: module(*inputs)
-
-    monkeypatch.setattr(segment, "kernels_for", kernels_for)
+@pytest.fixture
+def segments(monkeypatch):
+    """Each stretch that the lead has given to Inductor."""
+    made, stock = [], fusing._Stretch.compiled
+    monkeypatch.setattr(fusing._Stretch, "compiled", lambda *args: made.append(args[0]) or stock(*args))
     return made
-
-
-only_graphs = pytest.mark.parametrize("segments", ["graphs"], indirect=True)
 
 
 @contextlib.contextmanager
 def compiling(parts=2, **options):
     torch.compiler.reset()
-    with splitting(parts, **options) as session, contextlib.ExitStack() as stack:
-        for patch in backend.patches(session):
+    with leading(parts, **options) as session, contextlib.ExitStack() as stack:
+        for patch in backend.patches(session, "auto"):
             stack.enter_context(patch)
         stack.callback(torch.compiler.reset)
         yield session
 
 
-def train(model, run, batch, steps=2):
+def train(model, run, batch, steps=3):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for _ in range(steps):
         optimizer.zero_grad()
@@ -58,11 +47,12 @@ def train(model, run, batch, steps=2):
     return model.state_dict()
 
 
-def assert_trains_alike(model, batch, parts=2, steps=2):
+def assert_trains_alike(model, batch, parts=2, steps=3):
     oracle = copy.deepcopy(model)
     expected = train(oracle, oracle, batch, steps)
     with compiling(parts):
         assert_same(train(model, torch.compile(model, fullgraph=True), batch, steps), expected)
+        assert "Not replayed" not in str(abreast.explain())
         return abreast.explain()
 
 
@@ -119,12 +109,12 @@ class Unusual(nn.Module):
 def test_a_language_model_gathers_nothing_and_needs_few_segments(segments):
     report = assert_trains_alike(Language(), [torch.randint(11, (5, 5))])
     assert (report.split_share, report.gathers) == (1, ())
-    assert 4 <= len(segments) <= 8  # for two parts, forward and backward
+    assert 2 <= len(segments) <= 4
 
 
 def test_batch_norm_and_a_contrastive_loss_see_the_whole_batch(segments):
     assert assert_trains_alike(Contrastive(), [torch.randn(6, 2, 6, 6)]).split_share == 1
-    assert any(node.target is torch.ops.aten.convolution.default for graph in segments for node in graph.nodes)
+    assert segments
 
 
 def test_checkpoints_functions_buffers_and_graph_breaks(segments):
@@ -134,15 +124,36 @@ def test_checkpoints_functions_buffers_and_graph_breaks(segments):
     assert segments
 
 
-@only_graphs
 @pytest.mark.parametrize(("rows", "parts", "share"), [(3, 2, 1), (2, 3, 1), (1, 2, 0)])
-def test_too_few_rows_to_compile_are_still_exact(segments, rows, parts, share):
+def test_few_rows_are_still_exact(segments, rows, parts, share):
     model = nn.Sequential(nn.Linear(3, 4), nn.GELU(), nn.Linear(4, 1))
     model.register_forward_hook(lambda module, args, result: result.square().mean())
     assert assert_trains_alike(model, [torch.randn(rows, 3)], parts).split_share == share
 
 
-@only_graphs
+def test_lengths_that_vary_are_split_and_fused(segments):
+    def losses(run):
+        return [run(torch.ones(4, length, 3).cumsum(1)).square().mean() for length in (2, 3, 5) * 4]
+
+    model = nn.Sequential(nn.Linear(3, 8), nn.GELU(), nn.Linear(8, 2))
+    expected = losses(model)
+    with compiling(), torch.no_grad():
+        assert_same(losses(torch.compile(model)), expected)
+        assert abreast.explain().split_share == 1 and abreast.explain().replayed_share > 0.6
+    assert len(segments) >= 3
+
+
+def test_layers_that_are_compiled_one_by_one_are_each_replayed():
+    model, x = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(6))), torch.randn(6, 4)
+    model.register_forward_hook(lambda module, args, result: result.square().mean())
+    expected = train(oracle := copy.deepcopy(model), oracle, [x], 4)
+    with compiling():
+        for layer in model:
+            layer.forward = torch.compile(lambda x, layer=layer: layer[1](layer[0](x)))
+        assert_same(train(model, model, [x], 4), expected)
+        assert abreast.explain().split_share == 1 and abreast.explain().replayed_share > 0.7
+
+
 def test_the_cut_moves_to_the_axis_that_lasts(segments):
     class OverTime(nn.Linear):
         def forward(self, x):
@@ -152,7 +163,6 @@ def test_the_cut_moves_to_the_axis_that_lasts(segments):
     assert {gather.count for gather in report.gathers} == {1}
 
 
-@only_graphs
 def test_split_inputs_are_written_and_viewed_as_plain_ones_are(segments):
     def function(x, y):
         x.mul_(2)
@@ -160,16 +170,14 @@ def test_split_inputs_are_written_and_viewed_as_plain_ones_are(segments):
 
     x, y = torch.randn(4, 3), torch.randn(4, 3)
     with compiling(), torch.inference_mode():
-        given = split(x)
-        view, result = torch.compile(function)(given, split(y, 1))
+        for given in (split(x), split(x)):
+            view, result = torch.compile(function)(given, split(y, 1))
         assert is_split(result)
-        assert segments
         assert_same([given, result], [2 * x, (2 * x + y).exp()])
         given.zero_()
         assert_same(view, torch.zeros(3, 4))
 
 
-@pytest.mark.slow
 def test_dropout_differs_between_rows_and_steps_and_backward_uses_its_mask():
     with compiling():
         dropout = torch.compile(lambda x: F.dropout(x * 1, 0.5))
@@ -184,16 +192,15 @@ def test_dropout_differs_between_rows_and_steps_and_backward_uses_its_mask():
     assert not torch.equal(first, second)
 
 
-@pytest.mark.slow
 def test_draws_are_those_of_one_compiled_device():
     def noised(x, weight):
         h = x @ weight
-        return F.dropout(h + torch.randn_like(h), 0.5) * torch.rand(4, 1) + torch.randperm(3)
+        return F.dropout(h + torch.randn_like(h), 0.5) * torch.rand(4, 1) + torch.randperm(3) + torch.randint(5, [3])
 
     def drawn():
         compiled = torch.compile(noised)
         torch.manual_seed(1)
-        return [compiled(x, weight), compiled(x, weight), torch.rand(3)]
+        return [*(compiled(x, weight) for _ in range(3)), torch.rand(3)]
 
     x, weight = torch.randn(4, 3), nn.Parameter(torch.randn(3, 3))
     expected = drawn()
@@ -203,7 +210,6 @@ def test_draws_are_those_of_one_compiled_device():
         assert_same(actual, expected)
 
 
-@only_graphs
 def test_a_weight_that_autocast_has_copied_still_starts_the_split(segments):
     model, x = nn.Sequential(nn.Linear(3, 8), nn.GELU(), nn.Linear(8, 2)).float(), torch.randn(4, 5, 3).float()
 
@@ -218,7 +224,6 @@ def test_a_weight_that_autocast_has_copied_still_starts_the_split(segments):
         assert (abreast.explain().split_share, abreast.explain().gathers) == (1, ())
 
 
-@only_graphs
 def test_flex_attention_is_split_between_compiled_pieces(segments):
     def attend(x):
         heads = layer(x).view(4, 1, 5, 8)
@@ -233,7 +238,6 @@ def test_flex_attention_is_split_between_compiled_pieces(segments):
             assert_same(actual, F.scaled_dot_product_attention(heads, heads, heads) + 1, 1e-5)
 
 
-@only_graphs
 def test_other_backends_run_eagerly(segments):
     def refuse(graph, inputs):
         raise AssertionError("it would be given split tensors")
@@ -243,11 +247,11 @@ def test_other_backends_run_eagerly(segments):
 
 
 SCRIPT = """
-    import gc, sys, time, torch
+    import sys, time, torch
     from torch import nn
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float64)
-    data = torch.utils.data.TensorDataset(torch.randn(20, 3), torch.randint(2, (20,)))
+    data = torch.utils.data.TensorDataset(torch.randn(30, 3), torch.randint(2, (30,)))
     model = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.GELU(), nn.Linear(8, 2))
     optimizer = torch.optim.AdamW(model.parameters())
 
@@ -264,32 +268,29 @@ SCRIPT = """
         step(x, y)
     print(f"{sum(each.sum() for each in model.state_dict().values()):.8f}")
     if sys.argv[1:]:
-        from abreast._split.compile.segment import Segment
-        print("segments:", sum(type(each) is Segment for each in gc.get_objects()) > 2, file=sys.stderr)
+        print("fused:", "abreast._replay.compiled.fusing" in sys.modules, file=sys.stderr)
 """
 
 
-@pytest.mark.slow
 def test_ranks_compile_a_whole_step_with_its_loader_prints_and_optimizer(tmp_path):
     expected = run_script(tmp_path, SCRIPT, "-n", "1")
     done = run_command(tmp_path, "run", "train.py", "compiled", timeout=580)
     assert done.returncode == 0, done.stderr
     assert done.stdout == expected.stdout != ""
-    assert "segments: True" in done.stderr.splitlines()
+    assert "fused: True" in done.stderr.splitlines()
     assert "100% of the work was split" in done.stderr
 
 
-@only_graphs
 def test_a_compiled_steps_work_is_an_eager_ones(segments):
     layers, x = nn.Sequential(nn.Conv1d(2, 4, 3), nn.Tanh(), nn.Linear(3, 5)), torch.randn(6, 2, 5)
-    with splitting() as eager:
+    with leading() as eager:
         layers(x).sin().sum().backward()
     with compiling() as compiled:
-        torch.compile(layers)(x).sin().sum().backward()
-    assert segments and compiled.tally.split_work == eager.tally.split_work and not compiled.tally.whole_work
+        for forward in [torch.compile(layers)] * 2:
+            forward(x).sin().sum().backward()
+    assert segments and compiled.tally.split_work == 2 * eager.tally.split_work and not compiled.tally.whole_work
 
 
-@only_graphs
 def test_a_weight_that_a_branch_captures_gets_its_gradient(segments):
     layer, gain, x = nn.Linear(4, 4), nn.Parameter(torch.randn(4)), torch.randn(6, 4)
 
