@@ -1,10 +1,11 @@
 """The calls of one module, in one mode: the traces that hold for them, and when another is made."""
 
 import functools
+import gc
 import os
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -106,7 +107,8 @@ class ModuleCalls(Calls):
         if self._seconds_to_trace >= _SECONDS_WORTH_A_WORD and not self.budget.is_unlimited:
             with suppress(OSError):
                 os.write(2, f"abreast: tracing {self.name} for replay, which takes some seconds\n".encode())
-        with self.budget.spending():
+        with self.budget.spending(), ExitStack() as afterwards:
+            afterwards.callback(gc.collect)  # Dynamo leaves the call's tensors in cycles
             modes.finish_importing()  # Dynamo first, since its import sets off some of these
             from abreast._split.traced_as_plain import traced_as_plain
             from abreast._torch.traced_graphs import NotOneGraph

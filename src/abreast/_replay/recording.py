@@ -77,7 +77,7 @@ class Recording:
         backward: Backward | None,
         options: Mapping[str, Any] | None,
     ) -> None:
-        """With no `backward`, it expects a gradient for each output that no other was computed from.
+        """With no `backward`, it expects gradients for the last outputs, or for those of them that are numbers.
 
         With `options`, Inductor fuses its programs.
         """
@@ -220,7 +220,8 @@ class Recording:
         if len({each.inputs & passing for each in self.outputs.values()}) > 1:
             raise Unrecordable("its results have gradients for different inputs")
         ends = self.outputs.keys() - {parent for each in self.outputs.values() for parent in each.parents}
-        self.backward = backward or Backward(frozenset(ends), (None, None))
+        losses = {at for at in ends if not results[at].dim()}
+        self.backward = backward or Backward(frozenset(losses or ends), (None, None))
         cut = {name_of_storage(each) for each in saved_originals()}
         self.cut_inputs = [at for at in passing if isinstance(twins[at], Tensor) and name_of_storage(twins[at]) in cut]
 

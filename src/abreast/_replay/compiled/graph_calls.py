@@ -1,6 +1,7 @@
 """The calls of a graph that the script has compiled. Dynamo has guarded them already, by the script's own settings."""
 
 import functools
+import gc
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -71,6 +72,8 @@ class GraphCalls(Calls):
 
     def note_recording(self) -> None:
         super().note_recording()
+        if not self._fused:
+            gc.collect()  # Dynamo leaves the tensors of the first call in cycles
         self._fused += 1
 
     def call(self, inputs: Sequence[Any]) -> Sequence[Any]:
