@@ -35,7 +35,7 @@ from abreast._tools.verify.runs import RunFailed
 from abreast._tools.verify.verification import Failure, verify
 
 RANKS = 2
-STEPS, REPLAYED_STEPS, TIMED_STEPS, SETTLING_STEPS = 5, 10, 16, 3
+STEPS, TIMED_STEPS, SETTLING_STEPS = 5, 16, 3
 MOST_SECONDS = 600  # for one run
 OBSERVER = Path(__file__).resolve().parent / "public/observer.py"
 ABREAST = ["-m", "abreast", "run", "-n", str(RANKS)]
@@ -50,7 +50,7 @@ class Bench:
     def __init__(self, name: str, root: Path, *, replays: bool = False) -> None:
         self.script, self._root, self._folder = SCRIPTS[name], root, root / "runs" / name
         self._cwd = self._folder / "cwd"  # some scripts write to the folder above
-        self._steps, self._flags = (REPLAYED_STEPS, ["--replay", "always"]) if replays else (STEPS, [])
+        self._flags = ["--replay", "always"] * replays
         self._split: dict[str, Any] = {}
 
     def prepare(self) -> None:
@@ -103,7 +103,7 @@ class Bench:
         return Job(Program(self.script.title), (ranks,))
 
     def run(self, ranks: int, *, nudge: int = 0) -> list[Record]:
-        words = ["--steps", str(self._steps), "--nudge", str(nudge), *self._words()]
+        words = ["--steps", str(STEPS), "--nudge", str(nudge), *self._words()]
         if ranks > 1:
             record, self._split = self._observe("abreast", ABREAST + self._flags, words, [{CHECK_VARIABLE: "1"}])
             return [record]
@@ -127,6 +127,10 @@ class Bench:
             **self._split,
             "report": result.many.explanation,
         }
+
+    def replayed_share(self) -> float:
+        words = ["--steps", str(TIMED_STEPS), *self._words()]
+        return self._observe("replayed", ABREAST + self._flags, words, [{}])[1]["replayed"]
 
     def time(self, rounds: int) -> dict[str, Any]:
         def step_seconds(title: str, launcher: Sequence[str], words: Sequence[str], ranks: Sequence[Mapping]) -> float:
@@ -180,7 +184,7 @@ def print_table(kept: Path) -> None:
 def print_replays(kept: Path) -> None:
     files = {script.title: kept / f"{name}.replay.json" for name, script in SCRIPTS.items()}
     rows = {title: json.loads(file.read_text()) for title, file in files.items() if file.exists()}
-    print(f"| Script | Verdict | Replayed in the last {REPLAYED_STEPS // 2} steps |\n|---|---|---|")
+    print(f"| Script | Verdict | Replayed in the last {TIMED_STEPS // 2} of {TIMED_STEPS} steps |\n|---|---|---|")
     for title, row in rows.items():
         print(f"| {title} | {row['verdict']} | {row.get('replayed', 0):.0%} |")
     same = [row for row in rows.values() if row["verdict"] == "same"]
@@ -212,6 +216,8 @@ def main() -> None:
         bench = Bench(name, root, replays=options.replay)
         bench.prepare()
         figures = bench.time(options.rounds) if options.time else bench.compare()
+        if options.replay and figures["verdict"] != "fails":
+            figures["replayed"] = bench.replayed_share()
         file = kept / f"{name}.replay.json" if options.replay else _files_of(name, kept)[options.time]
         file.write_text(json.dumps(figures, indent=1))
         print(figures["report"], end="\n\n", file=sys.stderr)

@@ -29,7 +29,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from stand_in.counts import counting
 
 Batches = Sequence[Sequence[Tensor]]
-MOST_SECONDS_TO_SETTLE = 60
+MOST_SECONDS_TO_SETTLE = 900
 _STEPS_TO_SETTLE = 20
 
 

@@ -13,7 +13,8 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 import abreast
-from abreast._replay.compiled import backend, fusing
+from abreast._replay import fusing
+from abreast._replay.compiled import backend
 from abreast._split.tally import Reason
 from abreast._split.tensor import is_split
 
@@ -268,7 +269,7 @@ SCRIPT = """
         step(x, y)
     print(f"{sum(each.sum() for each in model.state_dict().values()):.8f}")
     if sys.argv[1:]:
-        print("fused:", "abreast._replay.compiled.fusing" in sys.modules, file=sys.stderr)
+        print("fused:", "abreast._replay.fusing" in sys.modules, file=sys.stderr)
 """
 
 

@@ -3,7 +3,7 @@ import random
 import torch
 
 from abreast._base.geometry import Window
-from abreast._replay.compiled.fusing import _slicing
+from abreast._replay.fusing import _slicing
 
 
 def test_a_window_that_slices_can_take_is_the_one_that_as_strided_gives():

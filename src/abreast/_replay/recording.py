@@ -27,7 +27,7 @@ from abreast._replay.replayer import TRIAL, Fixed, GraphName
 from abreast._replay.surroundings import Autocast, Surroundings, autocast_as
 from abreast._replay.values import Form, Memories, in_rows_or_plain, is_misaligned, memories_of
 from abreast._replay.weights import Snapshot, Weights, picker
-from abreast._split.cut_inputs import saved_originals
+from abreast._split.cut_inputs import originals_apart, saved_originals
 from abreast._split.session import Session
 from abreast._split.shortcuts import connected_extension
 from abreast._split.tally import Tally
@@ -148,6 +148,7 @@ class Recording:
         with ExitStack() as stack:
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(patched(self.session, batches=None))
+            stack.enter_context(originals_apart())
             if followers is not None:
                 stack.enter_context(patched(followers.mirrors, are_checked=False))
                 if followers.outlet is not None and (helper := connected_extension()) is not None:

@@ -142,7 +142,7 @@ class Replayer:
         self.stop_recording()
         fuse = None
         if options is not None:
-            from abreast._replay.compiled.fusing import fused  # which imports Inductor
+            from abreast._replay.fusing import fused  # which imports Inductor
 
             fuse = functools.partial(fused, options)
         self.program = Program(self._forward, backward if has_backward else None, fuse)

@@ -5,7 +5,9 @@ refused, and one through `.data` or NumPy reaches the gradient, as it would have
 """
 
 import functools
+import sys
 import weakref
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._base.order import ORDER
+from abreast._base.patching import patched
 from abreast._comm import copies
 from abreast._comm.capture import Capture
 from abreast._torch.functions import writes_to
@@ -40,6 +43,11 @@ def note_original(copy: Any, original: Tensor) -> None:
 def saved_originals() -> list[Tensor]:
     """The tensors whose copies some graph has saved."""
     return [each.tensor for each in _originals.values()]
+
+
+def originals_apart() -> AbstractContextManager[None]:
+    """For a call that is recorded, whose backward must not update the copies of another graph."""
+    return patched(sys.modules[__name__], _originals={})
 
 
 def forget_originals() -> None:

@@ -23,7 +23,7 @@ SCRIPT = """
     torch.save(model.state_dict(), sys.argv[1])
     if is_compiled:
         weight = model[0].weight
-        print("fused:", "abreast._replay.compiled.fusing" in sys.modules)
+        print("fused:", "abreast._replay.fusing" in sys.modules)
         print("elements here:", sum(part.numel() for part in weight.split_storage.parts))
 """
 

@@ -10,8 +10,9 @@ from torch import Tensor, fx
 
 from abreast import _torch
 from abreast._comm.capture import Capture
-from abreast._ops.operators import aten, operator_of, own_operator
+from abreast._ops.operators import aten, operator_of
 from abreast._ops.rules.entries import GRAPH_ENTRIES, is_weight
+from abreast._replay.fusing import compiled_draw
 from abreast._replay.gradient_store import GradientStore
 from abreast._split.entry import count_work, cut_at
 from abreast._split.session import Session
@@ -79,12 +80,6 @@ class WholeGraph(fx.Interpreter):
         if not self._session.devices.can_cut(x):
             return x
         return cut_at(self._session, site, batch, site.axis).reshape(x.shape)
-
-
-@own_operator("(Tensor seed, int[] size, str kind, int[] bounds) -> Tensor")
-def compiled_draw(seed: Tensor, size: list[int], kind: str, bounds: list[int]) -> Tensor:
-    """A recorder sees this operator, and could not see the compiled kernel within."""
-    return inductor.draw(seed, size, kind, tuple(bounds))
 
 
 def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, *options: Any) -> tuple[Any, ...]:

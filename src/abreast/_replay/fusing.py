@@ -11,11 +11,17 @@ from torch import Tensor
 from abreast._base.geometry import Window, is_dense
 from abreast._base.trees import leaves, mapped, tensors_in
 from abreast._comm import copies
-from abreast._replay.compiled.whole_graph import compiled_draw
+from abreast._ops.operators import own_operator
 from abreast._replay.program import Collective, Step, View
 from abreast._torch import inductor
 
 _MOST_EARLY_BYTES = 25 << 20  # that collectives bring ahead of one stretch. Under `--shard` those are weights.
+
+
+@own_operator("(Tensor seed, int[] size, str kind, int[] bounds) -> Tensor")
+def compiled_draw(seed: Tensor, size: list[int], kind: str, bounds: list[int]) -> Tensor:
+    """A recorder sees this operator, and could not see the compiled kernel within."""
+    return inductor.draw(seed, size, kind, tuple(bounds))
 
 
 def fused(options: inductor.Options, steps: Sequence[Step], lasting: set[int]) -> list[Step]:
@@ -111,7 +117,8 @@ class _Stretch:
                     memories[view.slot] = tensor.permute(_outermost_first(view.window)).reshape(-1)
             return [memories[each.slot].contiguous() for each in results]
 
-        forms = [(*(x.window if type(x) is View else Window.of(x))[:2], x.dtype, x.device) for x in inputs.values()]
+        windows = [Window.of(each) if isinstance(each, Tensor) else each.window for each in inputs.values()]
+        forms = [(*window[:2], each.dtype, each.device) for window, each in zip(windows, inputs.values(), strict=True)]
         call = functools.partial(_run, inductor.kernels_for(run, forms, options), [each.window for each in results])
         is_on_host = any(step.is_on_host for step in self.steps)
         return Step(call, [list(inputs.values())], made=[each.slot for each in results], is_on_host=is_on_host)
