@@ -29,25 +29,25 @@ def clock(monkeypatch):
 def test_tracing_waits_until_as_much_time_has_been_lost(clock):
     account = Budget(is_unlimited=False)
     account.note_slow_call(1, 1, CPU)
-    assert not account.allows(3, is_first=True)
+    assert not account.allows(3, pays_soon=True)
     account.note_slow_call(1, 1, CPU)
-    assert account.allows(3, is_first=True)
+    assert account.allows(3, pays_soon=True)
 
 
 def test_a_device_that_is_kept_busy_loses_nothing(clock):
     account = Budget(is_unlimited=False)
     account.note_slow_call(100, 10**15, CPU)
-    assert not account.allows(0.1, is_first=True)
+    assert not account.allows(0.1, pays_soon=True)
 
 
-def test_further_recordings_wait_until_the_first_is_paid_for(clock):
+def test_what_will_not_soon_pay_waits_until_the_rest_is_paid_for(clock):
     account = Budget(is_unlimited=False)
     account.note_slow_call(20, 1, CPU)
     with account.spending():
         clock.now += 10
-    assert not account.allows(1, is_first=False)
-    account.note_saving(10)
-    assert account.allows(1, is_first=False)
+    assert not account.allows(1, pays_soon=False)
+    account.note_saving(10.5)
+    assert account.allows(1, pays_soon=False)
 
 
 def test_a_short_run_is_not_traced(monkeypatch):

@@ -14,7 +14,7 @@ from abreast._torch.cuda_runtime import current_stream
 
 STEP_FOR_FORWARD = 2.5  # the host's time for a forward and its backward, as a multiple of the forward's
 _AVOIDABLE = 0.8  # of that time, where the card waits
-_MOST_UNPAID = 0.06  # of the run so far, for all but a module's first recording
+_MOST_UNPAID = 0.08  # of the run so far, for all that will not soon pay for itself
 _LAG, _LONGEST_LAG_SECONDS = 0.1, 0.005  # a card that ends this soon after the host's call has been waiting for it
 _CALLS_BETWEEN_LOOKS = 4
 
@@ -45,10 +45,10 @@ class Budget:
     def note_saving(self, seconds: float) -> None:
         self._saved += seconds
 
-    def allows(self, seconds: float, *, is_first: bool) -> bool:
-        unpaid = self._spent - self._saved
-        is_bearable = is_first or unpaid <= _MOST_UNPAID * (time.perf_counter() - self._start)
-        return self.is_unlimited or (unpaid + seconds <= self._lost and is_bearable)
+    def allows(self, seconds: float, *, pays_soon: bool) -> bool:
+        unpaid = self._spent - self._saved + seconds
+        is_bearable = pays_soon or unpaid <= _MOST_UNPAID * (time.perf_counter() - self._start)
+        return self.is_unlimited or (unpaid <= self._lost and is_bearable)
 
     @contextmanager
     def spending(self) -> Iterator[None]:

@@ -34,6 +34,11 @@ class Calls:
         """Inductor's options, if the next recording is to be given to it."""
         return None
 
+    @property
+    def has_few_shapes(self) -> bool:
+        """Whether one recording would serve a good share of the calls."""
+        return False
+
     def note_recording(self) -> None:
         self.replay.session.tally.first_recordings += not self.has_recorded
         self.has_recorded = True

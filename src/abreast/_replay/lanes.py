@@ -56,7 +56,7 @@ class Lanes:
         is_larger = recording.nbytes > _GROWTH * lane.nbytes
         if Capture.has_been_scripts:  # whose workspaces a capture of ours would free
             return "the script has graphs of its own"
-        if is_larger and not self._has_room_for(recording.nbytes - lane.nbytes, home):
+        if not (self._has_room_for(recording.nbytes - lane.nbytes, home) if is_larger else _has_spare_memory(home)):
             return "the card has too little memory to spare"
         try:
             recording.try_out(None, given, buffers, is_reference=True)
@@ -103,3 +103,9 @@ class Lanes:
         free, total = torch.cuda.mem_get_info(card)
         unused = free + torch.cuda.memory_reserved(card) - torch.cuda.max_memory_allocated(card)
         return unused - self.nbytes - _POOL_FOR_SAVED * nbytes > _SPARE * total
+
+
+def _has_spare_memory(card: torch.device) -> bool:
+    """A pool grows with each shape that fits none of its blocks."""
+    free, total = torch.cuda.mem_get_info(card)
+    return free > _SPARE * total

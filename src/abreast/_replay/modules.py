@@ -4,6 +4,7 @@ import functools
 import gc
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from abreast import _torch
 from abreast._base.frames import Line
 from abreast._base.replay_choice import When
 from abreast._base.simulated import Simulated
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from abreast._torch.tracing import Trace
 
 _MOST_TRACES = 8
+_FEW_SHAPES = 8
 _LEAST_OPERATORS = 4  # below which a replay costs more than it saves
 _SECONDS_TO_TRACE, _SECONDS_FOR_SUBMODULE = 2.0, 0.015
 _SECONDS_WORTH_A_WORD = 5
@@ -50,6 +53,11 @@ class ModuleCalls(Calls):
         self._family = family
         self._seconds_to_trace = _SECONDS_TO_TRACE + _SECONDS_FOR_SUBMODULE * sum(1 for _ in module.modules())
         self._own_traces = 0
+        self._latest_shapes: deque[Hashable] = deque(maxlen=4 * _FEW_SHAPES)  # of the calls that were not replayed
+
+    @property
+    def has_few_shapes(self) -> bool:
+        return len(set(self._latest_shapes)) <= _FEW_SHAPES
 
     def call(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         as_written = functools.partial(call_as_written(module), *args, **kwargs)
@@ -66,6 +74,7 @@ class ModuleCalls(Calls):
                 break
         if self.is_refused:
             return self.replay.by_children(as_written)
+        self._latest_shapes.append(tuple(each.shape for each in _torch.tree_leaves((args, kwargs)) if _has_shape(each)))
         return self.call_slowly(traced, way, inputs, as_written, module.parameters())
 
     def _holding(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -97,7 +106,7 @@ class ModuleCalls(Calls):
         if self._family.refusal is not None and not self._traced:
             self.refuse(*self._family.refusal)
             return False
-        if not self.budget.allows(self._seconds_to_trace, is_first=self._own_traces < 2):
+        if not self.budget.allows(self._seconds_to_trace, pays_soon=self._own_traces < 2 and self.has_few_shapes):
             return False
         return not any(map(nn.parameter.is_lazy, module.parameters()))  # Dynamo would make them, out of turn
 
@@ -140,6 +149,10 @@ def _cards_hidden(weight: Tensor | None = None) -> AbstractContextManager[None]:
 def _holds(trace: "Trace", module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     with _cards_hidden():
         return trace.holds_for(module, args, kwargs)
+
+
+def _has_shape(value: object) -> bool:
+    return isinstance(value, Tensor) and not value.is_nested
 
 
 def _made_parameters(module: nn.Module) -> list[Tensor]:

@@ -42,7 +42,7 @@ _MOST_SHAPES = 512
 _MOST_MOVES = 8  # of the weights, in a row
 _MOST_BACKWARDS = 4  # that are recorded for one shape
 _TRIES = 2  # of a check against the real Python
-_RECORDING_FOR_CALL = 12  # the time to make a recording, as a multiple of that of a slow call
+_RECORDING_FOR_CALL = 20  # the time to make a recording, as a multiple of that of a slow call
 _USES_TO_JUDGE = 8
 FIRST_RECHECK, FIRST_RECHECK_IN_TESTS, _MOST_BETWEEN_RECHECKS = 512, 8, 8192  # replays
 
@@ -106,10 +106,10 @@ class TracedCalls:
             shape.calls += 1
             if not self._takes_branches(shape, inputs):
                 raise Declined(Way.OTHER_TRACE)
-            if shape.is_slower:
+            if shape.is_slower or not (shape.recordings or self._may_record(shape)):
                 raise Declined(Way.AS_WRITTEN)
             if shape.python is None or self.replays >= self._next_check:
-                raise Declined(Way.CHECKED if shape.python or self._may_record(shape) else Way.AS_WRITTEN, inputs)
+                raise Declined(Way.CHECKED, inputs)
             with ORDER:
                 results = self._replayed(shape, inputs, passing)
         except Unrecordable as why:
@@ -167,13 +167,14 @@ class TracedCalls:
         return is_taken
 
     def _may_record(self, shape: _Shape) -> bool:
-        budget, is_first = self._owner.budget, not self._owner.has_recorded
+        budget = self._owner.budget
         if budget.is_unlimited or self._owner.fuses_with is not None:
             return True
         if self._owner.when == "never":
             return False
         seconds = _RECORDING_FOR_CALL * self._owner.slow_seconds
-        return len(shape.slow_seconds) >= 2 and (is_first or budget.allows(seconds, is_first=False))
+        is_first = not self._owner.has_recorded and self._owner.has_few_shapes  # which its trace has paid for
+        return len(shape.slow_seconds) >= 2 and (is_first or budget.allows(seconds, pays_soon=False))
 
     # Checking
 
