@@ -56,8 +56,9 @@ class GradientStore:
         self._waiting.append((place, gradient))
         self._waiting_bytes += gradient.nbytes
         bucket = gradients.BUCKET_BYTES * (gradients.FACTOR_ON_CARDS if gradient.is_cuda else 1)
-        if self._waiting_bytes - self._waiting[0][1].nbytes > (_BUCKETS_UNDER_WAY + 1) * bucket:
-            self._store_until(_BUCKETS_UNDER_WAY * bucket)
+        under_way = 0 if self._followers is None else _BUCKETS_UNDER_WAY
+        if self._waiting_bytes - self._waiting[0][1].nbytes > (under_way + 1) * bucket:
+            self._store_until(under_way * bucket)
         return gradient if isinstance(weight, ShardedTensor) else self._buffers.own.tensors[place].detach()
 
     def finish(self) -> None:
