@@ -19,7 +19,12 @@ SCRIPT = """
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float64)
     layers = [layer for _ in range(int(sys.argv[2])) for layer in (nn.Linear(128, 128), nn.Tanh())]
-    model = nn.Sequential(*layers, nn.BatchNorm1d(128), nn.Dropout(0.1), nn.Linear(128, 2))
+
+    class Net(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) / 2
+
+    model = Net(*layers, nn.BatchNorm1d(128), nn.Dropout(0.1), nn.Linear(128, 2))
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
     for _ in range(int(sys.argv[1])):
         optimizer.zero_grad()
@@ -27,6 +32,8 @@ SCRIPT = """
         norm = nn.utils.clip_grad_norm_(model.parameters(), 0.5, foreach=True)
         optimizer.step()
     print(f"{loss:.8f} {norm:.8f}")
+    never_closed = open("log.txt", "w")
+    never_closed.write("kept")
 """
 
 
@@ -36,7 +43,7 @@ def assert_replays_and_prints_the_same(folder, flags, *arguments):
     done = run_command(folder, "run", *flags.split(), script, *arguments)
     assert done.stdout == expected.stdout.decode() != "", done.stderr
     assert "of the work was replayed" in done.stderr and "Not replayed" not in done.stderr
-    assert "Warning" not in done.stderr
+    assert "Warning" not in done.stderr and (folder / "log.txt").read_text() == "kept"
     assert "-n 1" in flags or "100% of the work was split" in done.stderr
 
 

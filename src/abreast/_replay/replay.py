@@ -58,6 +58,17 @@ class Replay:
             session.replay = cls(session)
         return session.replay
 
+    @contextmanager
+    def in_use(self) -> Iterator["Replay"]:
+        """At its end it lets go of the script's classes, or their module's open files would never be flushed."""
+        try:
+            with register_optimizer_step_post_hook(self.after_step):
+                yield self
+        finally:
+            self._families.clear()
+            self._calls.clear()
+            self._references.clear()
+
     def call(self, when: When, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not self.is_usual() or (calls := self._calls_of(module, when)) is None:
             return calling.call_as_written(module)(*args, **kwargs)
@@ -161,8 +172,7 @@ def replaying_all(session: Session, when: When) -> Iterator[None]:
     if not can_replay(session, when):
         yield
         return
-    replay = Replay.of(session)
-    with routing_calls(functools.partial(replay.call, when)), register_optimizer_step_post_hook(replay.after_step):
+    with Replay.of(session).in_use() as replay, routing_calls(functools.partial(replay.call, when)):
         yield
 
 

@@ -100,9 +100,8 @@ class Spreading:
         with ExitStack() as stack:
             session = _ModelSession(stack.enter_context(own_followers(cards)))
             stack.enter_context(session.at_full_speed(ENTRIES))
-            self._replay = Replay.of(session)
+            self._replay = stack.enter_context(Replay.of(session).in_use())
             stack.enter_context(routing_calls(self._call))
-            stack.enter_context(register_optimizer_step_post_hook(self._replay.after_step))
             self._followers.enter_context(stack.pop_all())
         return session
 
