@@ -35,7 +35,7 @@ from abreast._tools.verify.runs import RunFailed
 from abreast._tools.verify.verification import Failure, verify
 
 RANKS = 2
-STEPS, TIMED_STEPS, SETTLING_STEPS = 5, 16, 3
+STEPS, REPLAYED_STEPS, TIMED_STEPS, SETTLING_STEPS = 5, 10, 16, 3
 MOST_SECONDS = 600  # for one run
 OBSERVER = Path(__file__).resolve().parent / "public/observer.py"
 ABREAST = ["-m", "abreast", "run", "-n", str(RANKS)]
@@ -50,7 +50,7 @@ class Bench:
     def __init__(self, name: str, root: Path, *, replays: bool = False) -> None:
         self.script, self._root, self._folder = SCRIPTS[name], root, root / "runs" / name
         self._cwd = self._folder / "cwd"  # some scripts write to the folder above
-        self._flags = ["--replay", "always"] * replays
+        self._steps, self._flags = (REPLAYED_STEPS, ["--replay", "always"]) if replays else (STEPS, [])
         self._split: dict[str, Any] = {}
 
     def prepare(self) -> None:
@@ -103,7 +103,7 @@ class Bench:
         return Job(Program(self.script.title), (ranks,))
 
     def run(self, ranks: int, *, nudge: int = 0) -> list[Record]:
-        words = ["--steps", str(STEPS), "--nudge", str(nudge), *self._words()]
+        words = ["--steps", str(self._steps), "--nudge", str(nudge), *self._words()]
         if ranks > 1:
             record, self._split = self._observe("abreast", ABREAST + self._flags, words, [{CHECK_VARIABLE: "1"}])
             return [record]

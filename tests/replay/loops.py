@@ -283,6 +283,17 @@ def gradient_of_one_output_for_another():
 
 
 @replayed
+def penalty_on_the_slope_between_two_outputs():
+    model = Net(nn.Linear(8, 8), forward=lambda net, x: (net.head((style := net.body(x)).sin()).tanh(), style))
+    for step, x in steps_of(model):
+        sample, style = model(x.requires_grad_())
+        slopes = torch.autograd.grad(sample, [style, x][: 1 + step % 2], torch.randn(6, 2), create_graph=True)
+        (loss := sample.square().mean() + sum(each.square().sum() for each in slopes)).backward()
+        yield loss
+    yield model.state_dict()
+
+
+@replayed
 def unused_head():
     model = Net(forward=lambda net, x: (net.head(features := net.body(x)), net.other(features)))
     for step, x in steps_of(model, steps=9):

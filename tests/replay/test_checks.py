@@ -10,7 +10,7 @@ from abreast._ops.operators import aten
 from abreast._replay import graphs, program, recorder
 from abreast._torch import tracing
 
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.slow]
 
 
 def in_steps(change):
@@ -99,7 +99,23 @@ def test_a_change_that_no_guard_has_seen_is_an_error_that_names_the_way_out(monk
         list(train(model, lambda: setattr(model, "gain", 0.5), steps=14))
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize("look", ["hook", "grad"])
+def test_a_second_derivative_that_would_pass_a_watched_output_by_is_an_error(look):
+    model, x = Net(forward=lambda net, x: net.body(x)), torch.randn(6, 4, requires_grad=True)
+    with replaying():
+        for _ in range(2):
+            model(x).sum().backward()
+        features = model(x)
+        (slope,) = torch.autograd.grad(features.sum(), x, create_graph=True)
+        loss = slope.square().sum() + features.sum()
+        with pytest.raises(RuntimeError, match="a second derivative passes through the output of a replayed call"):
+            if look == "hook":
+                features.register_hook(torch.neg)
+                loss.backward()
+            else:
+                torch.autograd.grad(loss, features)
+
+
 def test_a_cuda_graph_that_reads_stale_memory_is_dropped_for_its_program(monkeypatch):
     monkeypatch.setattr(graphs, "_copy", lambda targets, sources: None)
     with own_followers(2, simulate=True) as devices, torch.device("cuda"):

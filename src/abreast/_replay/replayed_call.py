@@ -6,9 +6,10 @@ foresee runs operator by operator: the graph is pure, so backward can run it aga
 
 import enum
 import functools
+import itertools
 import weakref
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -34,23 +35,32 @@ _FREED = (
     "freed). Specify retain_graph=True if you need to backward through the graph a second time."
 )
 _MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
+_PASSED_BY = (
+    "a second derivative passes through the output of a replayed call, and that output has a hook, or its own gradient "
+    "is asked for. Use --replay never."
+)
 
 
 class Pass:
     """What the running calls of backward have been asked for."""
 
-    for_some_inputs: ClassVar[list[bool]] = []  # for each that names its inputs: whether one of them is no leaf
+    for_some_inputs: ClassVar[list[Sequence[Any]]] = []  # the inputs of each that names some
 
     @classmethod
     def noting(cls, run: Any) -> Any:
         if not (inputs := run.args[4] if len(run.args) > 4 else run.keywords.get("inputs")):
             return run()
-        has_inner = not all(isinstance(each, Tensor) and each.is_leaf for each in inputs)
-        cls.for_some_inputs.append(has_inner)
+        cls.for_some_inputs.append(inputs)
         try:
             return run()
         finally:
-            cls.for_some_inputs.remove(has_inner)
+            cls.for_some_inputs[:] = [each for each in cls.for_some_inputs if each is not inputs]
+
+    @classmethod
+    def inner_inputs(cls) -> list[Any]:
+        """Those that are no leaves."""
+        inputs = itertools.chain.from_iterable(cls.for_some_inputs)
+        return [each for each in inputs if not (isinstance(each, Tensor) and each.is_leaf)]
 
 
 class Obstacle(enum.Enum):
@@ -82,13 +92,13 @@ class ReplayedCall:
     ) -> None:
         self.recording, self.buffers = recording, buffers
         self.claim: Claim | None = Claim()
-        self.is_watched = False  # whether the script has put a hook on an output that others were computed from
+        self.hooked_outputs: set[int] = set()  # by the script
         self._given: Given | None = given
         self._name, self._listener = name, listener
         self._card_state = CardState.of(recording.weights.home)
         self._cpu_state = torch.default_generator.get_state() if recording.cpu_draws else None
         self._saved: tuple[Any, Any] | None = None  # by the lead's forward, and by the followers'
-        self._inner_outputs: list[weakref.ref[Tensor]] = []
+        self._outputs: dict[int, weakref.ref[Tensor]] = {}
         self._freed_outputs: set[int] = set()
         self._seeds: dict[int, Tensor] = {}
         self._backward = -1
@@ -156,7 +166,7 @@ class ReplayedCall:
         for at, output in recording.outputs.items():
             parents = [results[parent] for parent in output.parents]
             results[at] = functions.apply(_node_named(output.node_name), self, at, [results[at]], token, *parents)
-            self._inner_outputs += map(weakref.ref, parents)
+            self._outputs[at] = weakref.ref(results[at])
         self._watched = [*recording.watched_of(given.inputs), *(results[at].detach() for at in recording.saved_outputs)]
         self._versions = functions.versions_of(self._watched)
         self._storages = storages_of(given.weights)  # a graph reads these, though the script should drop them
@@ -168,8 +178,8 @@ class ReplayedCall:
         """Take an output's gradient. Returns those of its parents, if anyone could tell that they were missing."""
         if self._backward != _torch.backward_id():
             self._backward, self._seeds = _torch.backward_id(), {}
-            is_kept = any((each := reference()) is not None and each.retains_grad for reference in self._inner_outputs)
-            self._is_observed = bool(self._inner_outputs) and (self.is_watched or is_kept or any(Pass.for_some_inputs))
+            inner = {parent for each in self.recording.outputs.values() for parent in each.parents}
+            self._is_observed = bool(inner) and (any(map(self._is_watched, inner)) or bool(Pass.inner_inputs()))
         parents = self.recording.outputs[at].parents
         if gradient is None:
             return [None] * len(parents)
@@ -283,21 +293,44 @@ class ReplayedCall:
             return torch.zeros_like(gradient)
 
         results, _ = self._forward_again()
-        for parent in parents:
-            results[parent].register_hook(functools.partial(receive, parent))
-        starts = [results[parent] for parent in parents]
-        torch.autograd.grad(results[at], starts, gradient, create_graph=torch.is_grad_enabled(), allow_unused=True)
-        return list(map(received.get, parents))
+        with ExitStack() as hooks:  # a second derivative will pass through these results again
+            for parent in parents:
+                hooks.enter_context(results[parent].register_hook(functools.partial(receive, parent)))
+            starts, create_graph = [results[parent] for parent in parents], torch.is_grad_enabled()
+            torch.autograd.grad(results[at], starts, gradient, create_graph=create_graph, allow_unused=True)
+        return self._guarded(list(map(received.get, parents)), results)
 
     def _gradients_of_inputs(self, seeds: dict[int, Tensor]) -> Sequence[Tensor | None]:
         results, twins = self._forward_again()
-        if self._is_observed:  # each seed then holds all that flows into its output, as the script's hooks have left it
-            for at, seed in seeds.items():
-                results[at].register_hook(lambda _, seed=seed: seed)
-        ends: list[Tensor] = [results[at] for at in seeds]
-        starts: Sequence[Tensor] = self.recording.wanted_of(twins)
-        create_graph = torch.is_grad_enabled()
-        return torch.autograd.grad(ends, starts, list(seeds.values()), create_graph=create_graph, allow_unused=True)
+        ends, starts = [results[at] for at in seeds], self.recording.wanted_of(twins)
+        with ExitStack() as hooks:
+            # Each seed then holds all that flows into its output, as the script's hooks have left it.
+            for at, seed in seeds.items() if self._is_observed else ():
+                hooks.enter_context(results[at].register_hook(lambda _, seed=seed: seed))
+            options: Any = {"create_graph": torch.is_grad_enabled(), "allow_unused": True}
+            gradients = torch.autograd.grad(ends, starts, list(seeds.values()), **options)
+        return self._guarded(gradients, results)
+
+    def _guarded(self, gradients: Sequence[Tensor | None], results: Sequence[Any]) -> list[Tensor | None]:
+        """A second derivative passes through these results, and not the script's. It must raise if that would show."""
+        if not torch.is_grad_enabled():
+            return list(gradients)
+        call = weakref.ref(self)
+
+        def passing(at: int, gradient: Tensor | None) -> None:
+            if gradient is not None and (alive := call()) is not None and alive._is_watched(at):
+                raise RuntimeError(f"{user_line()}: {_PASSED_BY}")
+
+        for at in self._outputs:
+            results[at].register_hook(functools.partial(passing, at))
+        outputs = [output for reference in self._outputs.values() if (output := reference()) is not None]
+        return [
+            functions.apply(_Guard, each, *outputs) if each is not None and each.requires_grad else each
+            for each in gradients
+        ]
+
+    def _is_watched(self, at: int) -> bool:
+        return at in self.hooked_outputs or ((output := self._outputs[at]()) is not None and output.retains_grad)
 
     def _forward_again(self) -> tuple[Sequence[Any], list[Any]]:
         """Return the graph's results, and the inputs that they descend from."""
@@ -338,6 +371,22 @@ class _Whole(torch.autograd.Function):
         return None, None, *ctx.call.backward()
 
 
+class _Guard(torch.autograd.Function):
+    """Makes a gradient seem to depend on its call's outputs, so that autograd comes here if it is asked for theirs."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *outputs: Tensor) -> Tensor:
+        ctx.outputs = list(map(weakref.ref, outputs))
+        ctx.set_materialize_grads(False)
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        if any(each is output() for each in Pass.inner_inputs() for output in ctx.outputs):
+            raise RuntimeError(f"{user_line()}: {_PASSED_BY}")
+        return gradient, *[None] * len(ctx.outputs)
+
+
 @functools.cache
 def _node_named(name: str) -> Any:
     """Make an output's Function. Its node is named as the one that it replaces, since printed tensors show that."""
@@ -354,7 +403,7 @@ def _node_named(name: str) -> Any:
             return None, None, None, None, *ctx.call.seed(ctx.at, gradient)
 
     def note_hook(node: Any) -> None:
-        node.call.is_watched |= any(node.at in each.parents for each in node.call.recording.outputs.values())
+        node.call.hooked_outputs.add(node.at)
 
     functions.customise_nodes(Output, name, note_hook)
     return Output
