@@ -63,6 +63,6 @@ def test_a_recording_is_kept_only_if_it_is_faster(monkeypatch, slow_seconds, is_
     monkeypatch.setattr(traced_calls.TracedCalls, "note_slow_call", lambda self, _: note(self, slow_seconds))
     monkeypatch.setattr(Budget, "allows", lambda *_, **__: True)
     with leading() as session, replaying_all(session, "auto"):
-        list(train(Net(), steps=30))
+        list(train(Net(), steps=120))
         report = abreast.explain()
     assert (report.replayed_share > 0.8, "Net: its replays were no faster" not in str(report)) == (is_kept, is_kept)

@@ -106,6 +106,8 @@ class ModuleCalls(Calls):
         if self._family.refusal is not None and not self._traced:
             self.refuse(*self._family.refusal)
             return False
+        if len(self._latest_shapes) < 2 * _FEW_SHAPES and not self.budget.is_unlimited:
+            return False  # a few slow calls say nothing of the run's length, or of its shapes
         if not self.budget.allows(self._seconds_to_trace, pays_soon=self._own_traces < 2 and self.has_few_shapes):
             return False
         return not any(map(nn.parameter.is_lazy, module.parameters()))  # Dynamo would make them, out of turn
