@@ -66,6 +66,30 @@ def test_followers_keep_up_with_an_optimizer_whose_state_starts_as_zeros(float64
     assert sent[-1] - sent[-2] < model[0].weight.nbytes / 10
 
 
+@pytest.mark.parametrize(
+    "clip",
+    [
+        partial(nn.utils.clip_grad_norm_, foreach=True),
+        partial(nn.utils.clip_grad_norm_, foreach=False),
+        lambda *args: torch.compile(nn.utils.clip_grad_norm_, backend="eager", fullgraph=True)(*args),
+    ],
+    ids=["lists", "one by one", "compiled"],
+)
+def test_clipping_sends_one_number_and_no_gradient(float64, clip):
+    def kind(weights, lr):
+        optimizer = torch.optim.SGD(weights := list(weights), lr)
+        optimizer.register_step_pre_hook(lambda *_: norms.append(clip(weights, 1e-3)))
+        return optimizer
+
+    model, norms = nn.Sequential(nn.Linear(160, 160), nn.Tanh(), nn.Linear(160, 8)), []
+    expected, _ = train(copy.deepcopy(model), kind)
+    with leading() as session:
+        actual, sent = train(model, kind, lambda: session.devices.mirrors.sent_bytes)
+        assert session.tally.split_work and not session.tally.whole_work
+    assert_same([actual, norms[7:]], [expected, norms[:7]])
+    assert max(norms) > 1e-3 and sent[-1] - sent[-2] < model[0].weight.nbytes / 10
+
+
 def test_a_buffer_of_cast_weights_that_followers_fill_equals_the_leads():
     """The buffer is made as autocast makes it for cuDNN: with gaps, and in an order of its own."""
     weights, buffer = [nn.Parameter(torch.randn(40, 30)), nn.Parameter(torch.randn(40))], torch.zeros(1300).half()

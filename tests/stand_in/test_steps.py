@@ -37,7 +37,7 @@ def test_a_replayed_step_is_one_graph_each_way_with_every_collective_inside(job,
     counts, ordinary = job.answer["replayed_models"][model], job.answer["models"][f"{model} True False"]
     assert_weights_stay_put(counts)
     assert (counts["graph_launches"], counts["host_waits"]) == (2, 1)
-    assert counts["collectives"] <= 3 and counts["launches"] < ordinary["launches"] / 10
+    assert counts["collectives"] <= 4 and counts["launches"] < ordinary["launches"] / 10
 
 
 def test_the_host_waits_for_its_card_only_to_read_the_loss(job):

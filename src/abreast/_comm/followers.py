@@ -128,8 +128,7 @@ class Followers(Devices):
             given = [self._defined(routine), list(followers_row)]
             contribute = functools.partial(routine.contribution, 0, *row)
             (remote,), own = self.run(_contribution, given, 1, then=contribute, names_line=False)
-            pieces = self.all_gather([own.view(torch.uint8)], [own.nbytes] * self.count, remote)
-            gathered = (pieces if isinstance(pieces, Tensor) else torch.stack(list(pieces))).view(own.dtype)
+            gathered = self.stacked(own.view(torch.uint8), remote).view(own.dtype)
             finish = functools.partial(routine.results, 0, gathered, *row)
             remotes, made = self.run(_pooled, [*given, gathered], results, then=finish, names_line=False)
         return [made], remotes
@@ -285,6 +284,11 @@ class Followers(Devices):
             if min(lengths) == longest:
                 return rows.to(own.device)
         return [piece[:length].to(own.device) for piece, length in zip(pieces, lengths, strict=True)]
+
+    def stacked(self, own: Tensor, remote: Remote | None) -> Tensor:
+        """Gather vectors of one length as a matrix, with a row for each device."""
+        rows = self.all_gather([own], [len(own)] * self.count, remote)
+        return rows if isinstance(rows, Tensor) else torch.stack(list(rows))
 
     def all_to_all(
         self, parts: Sequence[Tensor], lengths: Sequence[Sequence[int]], remote: Remote | None = None

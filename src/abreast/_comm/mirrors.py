@@ -82,7 +82,7 @@ class Mirrors:
             copies.forget_if_written(whole)  # which makes room
             found = self.send(all_of(whole))
             copies.watch([whole])[0][self] = found
-            if not is_weight(whole) and TransferRecorder.current is None:
+            if whole.dim() and not is_weight(whole) and TransferRecorder.current is None:
                 self._send_sources(whole)
         elif type(found) is not Remote:
             found = record[self] = found()

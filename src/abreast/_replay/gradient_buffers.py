@@ -25,7 +25,7 @@ from abreast._comm.instructions import Remote
 from abreast._replay.replayer import Fixed, fix
 from abreast._replay.weights import Snapshot, entire_mirrors, picker
 from abreast._split.shard.sharded_tensor import ShardedTensor, from_share
-from abreast._torch.holders import Holders
+from abreast._torch.holders import Holders, storage_ids, storages_of
 
 _numbers = itertools.count()
 _gradient_of = operator.attrgetter("grad")
@@ -54,6 +54,7 @@ class _Lasting:
                 for at, each in enumerate(weights)
             ]
         self._holders = Holders(self.tensors) if weights else None
+        self._addresses = storage_ids(storages_of(self.tensors))
         self._followers = followers
         self.remotes: list[Remote] = []
         self.remote: Remote | None = None  # of the followers' `Fixed`
@@ -79,7 +80,7 @@ class _Lasting:
         if self._followers is None:
             return copies.forget(filter(_torch.is_unwritten, tensors))  # a graph's write leaves no mark
         mirrors = list(pick(self.remotes))
-        if entire_mirrors(tensors, self._followers) != mirrors:
+        if entire_mirrors(pick(self._addresses), self._followers) != mirrors:
             copies.forget(tensors)
             self._followers.mirrors.adopt(tensors, mirrors)
         elif unmarked := list(itertools.filterfalse(_torch.is_unwritten, tensors)):

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from abreast import _torch
 from abreast._base.patching import patched
@@ -26,13 +26,13 @@ from abreast._replay.program import Unrecordable
 from abreast._replay.replayer import TRIAL, Fixed, GraphName
 from abreast._replay.surroundings import Autocast, Surroundings, autocast_as
 from abreast._replay.values import Form, Memories, in_rows_or_plain, is_misaligned, memories_of
-from abreast._replay.weights import Snapshot, Weights, picker
+from abreast._replay.weights import Weights, picker
 from abreast._split.cut_inputs import originals_apart, saved_originals
 from abreast._split.session import Session
 from abreast._split.shortcuts import connected_extension
 from abreast._split.tally import Tally
 from abreast._torch.functions import writes_to
-from abreast._torch.holders import name_of_storage
+from abreast._torch.holders import name_of_storage, storages_of
 
 
 class Backward(NamedTuple):
@@ -52,6 +52,7 @@ class Given(NamedTuple):
 
     inputs: Sequence[Any]
     weights: Sequence[Tensor]  # their memories
+    storages: list[UntypedStorage]  # which a graph reads, though the script should drop them
     mirrors: Remote | None
     passing: list[Any]  # in rows or plain, and numbers
     memories: Memories
@@ -60,7 +61,8 @@ class Given(NamedTuple):
     def of(cls, inputs: Sequence[Any], weights: Weights, passing: list[Any]) -> "Given":
         with _torch.as_kernels_run():
             memories = memories_of([each for each in passing if isinstance(each, Tensor)])
-        return cls(inputs, weights.memories_of(inputs), weights.on_followers(inputs), passing, memories)
+        storages = storages_of(fixed := weights.memories_of(inputs))
+        return cls(inputs, fixed, storages, weights.on_followers(inputs, storages), passing, memories)
 
 
 class Recording:
@@ -136,7 +138,7 @@ class Recording:
         with ExitStack() as stack:
             stack.callback(self.weights.keep_mirrors, given.weights)
             stack.callback(self.weights.forget_written, given.weights)
-            stack.callback(Snapshot(self.weights.written_of(given.weights)).restore)
+            stack.callback(self.weights.snapshot(given.weights).restore)
             stack.callback(tally.go_back_to, tally.since(Tally()))
             stack.enter_context(keeping_generators(self.weights.home))
             yield

@@ -26,7 +26,6 @@ from abreast._replay.recording import Backward, Given, Recording, aliases_of
 from abreast._replay.replayer import BACKWARD, FORWARD, Fixed, GraphName
 from abreast._replay.surroundings import autocast_now
 from abreast._replay.values import Form, memories_of
-from abreast._replay.weights import Snapshot
 from abreast._torch import functions, settings
 from abreast._torch.holders import storages_of
 
@@ -112,7 +111,7 @@ class ReplayedCall:
         assert given is not None
         weights, replayers = recording.weights, recording.replayers
         if weights.written and (recording.outputs or self._name is None):
-            self._snapshot = Snapshot(weights.written_of(given.weights))
+            self._snapshot = weights.snapshot(given.weights)
         state = self._card_state
         own = [self._name, Fixed(given.weights), recording.own_passing(given), state]
         theirs = [self._name, given.mirrors, given.memories.remotes, state and list(state)]
@@ -169,7 +168,6 @@ class ReplayedCall:
             self._outputs[at] = weakref.ref(results[at])
         self._watched = [*recording.watched_of(given.inputs), *(results[at].detach() for at in recording.saved_outputs)]
         self._versions = functions.versions_of(self._watched)
-        self._storages = storages_of(given.weights)  # a graph reads these, though the script should drop them
         return results
 
     # Backward
@@ -210,7 +208,7 @@ class ReplayedCall:
         if not functions.keeps_graph() and not Pass.for_some_inputs:
             self._freed_outputs.update(*(recording.outputs[at].entangled for at in seeds))
             if len(self._freed_outputs) == len(recording.outputs):
-                self._given, self._watched, self._storages, self._cut_inputs = None, [], [], []
+                self._given, self._watched, self._cut_inputs = None, [], []
         return gradients
 
     def _obstacle(self, backward: Backward) -> Obstacle | None:
@@ -240,7 +238,7 @@ class ReplayedCall:
 
     def _are_weights_in_place(self) -> bool:
         assert self._given is not None
-        return storages_of(self.recording.weights.memories_of(self._given.inputs)) == self._storages
+        return storages_of(self.recording.weights.memories_of(self._given.inputs)) == self._given.storages
 
     def _rewritten_inputs(self) -> dict[int, Tensor]:
         """The earlier values of the inputs that were cut, and then written past their counters, as through `.data`."""
@@ -260,9 +258,9 @@ class ReplayedCall:
             passing = memories_of(conformed)
         tensors, mirrors = given.weights, given.mirrors
         if self._are_weights_in_place():
-            mirrors = weights.on_followers(given.inputs)  # they may have been written through `.data`
+            mirrors = weights.on_followers(given.inputs, given.storages)  # they may have been written through `.data`
         else:
-            tensors = [each.new_empty(0).set_(storage) for each, storage in zip(tensors, self._storages, strict=True)]
+            tensors = [each.new_empty(0).set_(storage) for each, storage in zip(tensors, given.storages, strict=True)]
 
         own = [self._name, Fixed(tensors), passing.own, state, buffers.own, self._saved[0]]
         theirs = [self._name, mirrors, passing.remotes, state and list(state), buffers.remote, self._saved[1]]

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from abreast import _torch
 from abreast._comm import copies
@@ -64,6 +64,7 @@ class Weights:
         on_cards = (each.device for each in (*tensors, *inputs) if isinstance(each, Tensor) and each.is_cuda)
         self.home = next(on_cards, torch.device("cpu"))
         self.whereabouts = whereabouts(memories)
+        self._written_groups = _alike(self.written_of(memories))
         self.written_storages = set(storage_ids(storages_of(self.written_of(memories))))
 
         self.trained = [at for at, each in enumerate(tensors) if each.requires_grad and torch.is_grad_enabled()]
@@ -96,14 +97,15 @@ class Weights:
             memories[at] = tensors[at].split_storage.share()
         return memories
 
-    def on_followers(self, inputs: Sequence[Any]) -> Remote | None:
-        """Send what the followers lack. Returns what stands for their `Fixed`."""
+    def on_followers(self, inputs: Sequence[Any], storages: Sequence[UntypedStorage]) -> Remote | None:
+        """Send what the followers lack. `storages` are the memories'. Returns what stands for their `Fixed`."""
         if (followers := self._followers) is None:
             return None
         tensors = self.of(inputs)
         wholes, mirrors = self._mirrored_of(tensors), self._mirrors
         shares = [tensors[at].split_storage.remote for at in self._sharded]
-        is_unchanged = all(map(_torch.is_unwritten, wholes)) and mirrors == entire_mirrors(wholes, followers)
+        addresses = storage_ids(self._mirrored_of(storages))
+        is_unchanged = all(map(_torch.is_unwritten, wholes)) and mirrors == entire_mirrors(addresses, followers)
         if not is_unchanged or followers.mirrors.are_checked:
             followers.open_cards(self.home)
             with _torch.beneath_autograd():
@@ -113,6 +115,9 @@ class Weights:
             self._fixed = followers.make(fix, [*mirrors, *shares], self._fixed)  # type: ignore[misc]
             self._mirrors, self._shares = mirrors, shares
         return self._fixed
+
+    def snapshot(self, memories: Sequence[Tensor]) -> "Snapshot":
+        return Snapshot(self.written_of(memories), self._written_groups)
 
     def keep_mirrors(self, memories: Sequence[Tensor]) -> None:
         """After a program has run: some kernels ask to write what they only read."""
@@ -130,26 +135,29 @@ class Weights:
             self._followers.mirrors.adopt(self._mirrored_of(memories), self._mirrors or [])
 
 
-def entire_mirrors(tensors: Sequence[Tensor], followers: Followers) -> list[Any]:
-    """What each tensor's record has for a mirror, whether or not it has been written since."""
-    records = map(copies.records.get, storage_ids(storages_of(tensors)), itertools.repeat({}))
+def entire_mirrors(addresses: Sequence[int], followers: Followers) -> list[Any]:
+    """What the record of each of these storages has for a mirror, whether or not it has been written since."""
+    records = map(copies.records.get, addresses, itertools.repeat({}))
     return list(map(dict.get, records, itertools.repeat(followers.mirrors)))
+
+
+def _alike(tensors: Sequence[Tensor]) -> list[list[int]]:
+    """The places of the tensors of each type and device."""
+    groups: dict[Any, list[int]] = {}
+    for at, tensor in enumerate(tensors):
+        groups.setdefault((tensor.dtype, tensor.device), []).append(at)
+    return list(groups.values())
 
 
 class Snapshot:
     """The values of the few weights that a forward writes, such as running statistics, in one copy for each type."""
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._tensors = tensors
-        self._places: dict[Any, list[int]] = {}
-        for at, tensor in enumerate(tensors):
-            self._places.setdefault((tensor.dtype, tensor.device), []).append(at)
+    def __init__(self, tensors: Sequence[Tensor], groups: list[list[int]] | None = None) -> None:
+        self._tensors, self._groups = tensors, groups or _alike(tensors)
         with _torch.as_kernels_run():
             self._copies = [
-                _torch.joined_flat([tensors[at] for at in places])
-                if places[1:]
-                else tensors[places[0]].flatten().clone()
-                for places in self._places.values()
+                _torch.joined_flat(picker(places)(tensors)) if places[1:] else tensors[places[0]].flatten().clone()
+                for places in self._groups
             ]
 
     def values(self) -> list[Tensor]:
@@ -162,7 +170,7 @@ class Snapshot:
             self._copied_into(list(self._tensors))
 
     def _copied_into(self, targets: list[Tensor]) -> list[Tensor]:
-        for places, copy in zip(self._places.values(), self._copies, strict=True):
+        for places, copy in zip(self._groups, self._copies, strict=True):
             for at, piece in zip(places, copy.split([targets[at].numel() for at in places]), strict=True):
                 targets[at].copy_(piece.view(targets[at].shape))
         return targets

@@ -3,8 +3,8 @@
 With gradients summed on every device, a step then moves the bytes that DDP's does. The extension has the same rule.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -27,12 +27,23 @@ from abreast._ops.repeatable import repeatable
 from abreast._split.shortcuts import holding, outlet_for
 from abreast._torch import redispatching
 from abreast._torch.modes import no_function_modes
+from abreast._torch.optimizers import around_total_norm
 
 
-def repeating(followers: Followers) -> AbstractContextManager[object]:
+@contextmanager
+def repeating(followers: Followers) -> Iterator[None]:
     if (outlet := outlet_for(followers)) is not None:
-        return holding(outlet.repeat(repeatable()))
-    return redispatching.handling(_torch.REPEAT_KEY_NAME, {op: _handler(followers, op) for op in repeatable()})
+        kernels = holding(outlet.repeat(repeatable()))
+    else:
+        kernels = redispatching.handling(_torch.REPEAT_KEY_NAME, {op: _handler(followers, op) for op in repeatable()})
+    with kernels, around_total_norm(_on_the_lead_alone):
+        yield
+
+
+def _on_the_lead_alone(total_norm: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    """To send one number costs less than to keep track of a mirror of each gradient's norm."""
+    with _torch.not_repeating():
+        return total_norm(*args, **kwargs)
 
 
 def _handler(followers: Followers, op: Any) -> Callable[..., Any]:

@@ -42,6 +42,10 @@ class _History:
     def is_repeated(self) -> bool:
         return self.stale_steps < _TRIES
 
+    @property
+    def is_check_due(self) -> bool:
+        return self.steps.bit_count() == 1 or not self.steps % _VERIFIED_EVERY
+
 
 class SteppedWeights:
     def __init__(self, followers: Followers) -> None:
@@ -64,6 +68,9 @@ class SteppedWeights:
         followers, weights = self._followers, [each for group in optimizer.param_groups for each in group["params"]]
         history = self._history_of(optimizer)
         history.steps += 1
+        if followers.can_repeat and self._is_steady(history, weights):
+            followers.keep_gradients = True
+            return
         by_id = dict(zip(map(id, weights), weights, strict=True))
         used = [by_id[each] for each in reversed(arrivals) if each in by_id]
         with ORDER, _torch.beneath_autograd():
@@ -83,16 +90,20 @@ class SteppedWeights:
     def _history_of(self, optimizer: Optimizer) -> _History:
         return self._histories.get(optimizer) or self._histories.setdefault(optimizer, _History())
 
+    def _is_steady(self, history: _History, weights: list[Tensor]) -> bool:
+        """Whether the followers have repeated this step, as they did the last. One trained weight is enough to tell."""
+        if history.is_check_due or history.stale_steps or not weights:
+            return False
+        start = history.steps % len(weights)
+        return self._is_mirrored(next((each for each in weights[start:] if each.grad is not None), None))
+
     def _review(self, optimizer: Optimizer, history: _History, weights: list[Tensor], used: list[Tensor]) -> None:
-        is_due = history.steps.bit_count() == 1 or not history.steps % _VERIFIED_EVERY
-        if is_due and not self._agree(mirrored := list(filter(self._is_mirrored, weights))):
+        if history.is_check_due and not self._agree(mirrored := list(filter(self._is_mirrored, weights))):
             history.stale_steps = _TRIES
             if history.steps > _FIRST_VERIFIED and not self._agree_within_rounding(mirrored):
                 copies.forget(weights)
                 raise RuntimeError(f"{user_line()}: {_DRIFTED.format(history.steps)}")
             return
-        if not is_due and not history.stale_steps and used and self._is_mirrored(used[history.steps % len(used)]):
-            return  # one is enough to look at, in the steady state
         # These reach their layer only in what is derived from them, as under weight norm, so no use would send them.
         direct = set(map(id, used))
         summed = history.had_mirrored_gradients | {id(each) for each in weights if self._is_mirrored(each.grad)}
@@ -122,7 +133,7 @@ class SteppedWeights:
         """Return a row of bytes for each device, which it has computed from its own copies of the weights."""
         memories = list(map(all_of, weights))
         (own,), remote = measure(0, memories), self._followers.make(measure, memories)
-        return torch.stack(list(self._followers.all_gather([own], [len(own)] * self._followers.count, remote)))
+        return self._followers.stacked(own, remote)
 
 
 def catch_up(followers: Followers, tensors: Sequence[Tensor]) -> None:

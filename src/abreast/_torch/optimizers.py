@@ -1,10 +1,14 @@
-"""How torch's optimizers choose their kernels."""
+"""How torch's optimizers and its clipping choose their kernels."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
+from torch.nn.utils import clip_grad
 from torch.optim.optimizer import _foreach_supported_types as _for_optimizers
 from torch.utils._foreach_utils import _foreach_supported_types as _for_clipping
+
+from abreast._base.patching import around, wrapped
 
 
 @contextmanager
@@ -18,3 +22,14 @@ def fit_for_foreach(*kinds: type) -> Iterator[None]:
     finally:
         for known in lists:
             known[:] = [kind for kind in known if kind not in kinds]
+
+
+def around_total_norm(call: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Send the norm that `clip_grad_norm_` takes to `call(stock, *args)`. Dynamo still traces the stock function."""
+
+    def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
+        wrapper: Any = around(call)(stock)
+        wrapper._torchdynamo_inline = stock
+        return wrapper  # type: ignore[no-any-return]
+
+    return wrapped(clip_grad, _get_total_norm=wrap)

@@ -1,6 +1,10 @@
 // What `_split/repeats.py` does: followers repeat an operator whose tensors they have mirrors of.
 #pragma once
 
+#include <c10/util/ScopeExit.h>
+
+#include <ranges>
+
 #include "recipes.h"
 
 namespace abreast {
@@ -18,6 +22,13 @@ void for_tensors(const c10::IValue& value, const Visit& visit) {
 
 inline bool is_written(const c10::Argument& argument) { return argument.alias_info() && argument.alias_info()->isWrite(); }
 
+inline void ask_to_write(const at::Tensor& tensor) {
+  if (is_plain_memory(tensor) && is_watched(tensor)) tensor.storage().mutable_data();
+}
+
+// A repeated call keeps its mirrors. To unmark each tensor of its lists and mark it again would double its cost.
+inline thread_local bool is_repeating = false;
+
 // As `_ask_first` in `_comm/copies.py`.
 struct AskingKernel final : c10::OperatorKernel {
   c10::DispatchKey key;
@@ -27,10 +38,8 @@ struct AskingKernel final : c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
     const auto& arguments = op.schema().arguments();
     for (size_t at = 0; at < arguments.size(); ++at) {
-      if (!is_written(arguments[at])) continue;
-      for_tensors(torch::jit::peek(*stack, at, arguments.size()), [](const at::Tensor& tensor) {
-        if (is_plain_memory(tensor) && is_watched(tensor)) tensor.storage().mutable_data();
-      });
+      const auto& value = torch::jit::peek(*stack, at, arguments.size());
+      if (is_written(arguments[at]) && !(is_repeating && value.isList())) for_tensors(value, ask_to_write);
     }
     op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, key), stack);
   }
@@ -107,12 +116,13 @@ class RepeatKernel final : public c10::OperatorKernel {
     if (!is_worth_it(given)) return false;
     Message message;
     c10::SmallVector<std::pair<at::Tensor, py::object>, 4> mirrored;
+    auto unless_sent = c10::make_scope_exit([&] { std::ranges::for_each(std::views::keys(mirrored), ask_to_write); });
     for (size_t at = 0; at < given.size(); ++at) {
       if (!outlet_->put_value(message, given[at])) return false;
       if (!is_written(arguments[at])) continue;
       for_tensors(given[at], [&](const at::Tensor& tensor) {
         PyObject* remote = outlet_->entire(tensor);
-        if (remote == nullptr || !Py_IS_TYPE(remote, classes->remote_class)) return;
+        if (remote == nullptr || !Py_IS_TYPE(remote, classes->remote_class)) return ask_to_write(tensor);
         mirrored.emplace_back(tensor, py::reinterpret_borrow<py::object>(remote));
         message.changed.push_back(number_of(remote));
       });
@@ -120,6 +130,7 @@ class RepeatKernel final : public c10::OperatorKernel {
     if (!Outlet::fits(message)) return false;
     {
       py::gil_scoped_release others_may_run;
+      auto afterwards = c10::make_scope_exit([before = std::exchange(is_repeating, true)] { is_repeating = before; });
       op.redispatchBoxed(keys, &stack);
     }
     const auto& returns = op.schema().returns();
@@ -132,6 +143,7 @@ class RepeatKernel final : public c10::OperatorKernel {
     if (!op_number_) op_number_ = outlet_->constant(op_);
     outlet_->send(message, op_number_, no_cut_);
     for (const auto& [tensor, remote] : mirrored) outlet_->adopt(tensor, remote);
+    unless_sent.release();
     std::ranges::for_each(message.mirrored, watch);  // as `only_reading` in `_comm/copies.py` does
     ++recipes_followed;
     return true;

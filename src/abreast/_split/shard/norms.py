@@ -24,8 +24,7 @@ def norms_of_each(shards: Shards, tensors: Sequence[Any], order: float, dtype: t
     wide = torch.promote_types(dtype or first.dtype, torch.float32)
     (own,) = _norms_of_shares(0, [each.share() for each in storages], order, wide)
     remote = followers.make(_norms_of_shares, [each.followers_shares() for each in storages], order, wide)
-    rows = followers.all_gather([own], [len(own)] * followers.count, remote)
-    of_devices = (rows if isinstance(rows, Tensor) else torch.stack(list(rows))).view(wide)
+    of_devices = followers.stacked(own, remote).view(wide)
     of_cut = iter(torch.linalg.vector_norm(of_devices, order, dim=0).to(dtype or first.dtype).unbind())
 
     others = [each for each, is_cut in zip(tensors, are_cut, strict=True) if not is_cut]
