@@ -80,6 +80,16 @@ def followers(count):
 
 
 @contextlib.contextmanager
+def followers_on(kind, *, cards):
+    """The two shared CPU ranks, or so many virtual GPUs with the first as the default device."""
+    if kind == "cpu":
+        yield followers(2)
+        return
+    with own_followers(cards, simulate=True) as devices, torch.device("cuda"):
+        yield devices
+
+
+@contextlib.contextmanager
 def leading(count=2, devices=None, **options):
     with Session(devices or followers(count), **options).active() as session:
         yield session

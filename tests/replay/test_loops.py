@@ -1,10 +1,9 @@
 """Each loop on CPU ranks, where a program runs step by step, and on virtual GPUs, where it is a CUDA graph."""
 
 import pytest
-import torch
 from loops import NOT_REPLAYED, REPLAYED, under_autocast, write_to_a_tensor_that_is_marked_as_static
 from seeing import report_on, seen_in
-from support import assert_sees, followers, leading, own_followers, replaying
+from support import assert_sees, followers_on, leading, replaying
 
 import abreast
 
@@ -13,10 +12,7 @@ pytestmark = pytest.mark.usefixtures("float64")
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.slow)])
 def devices(request):
-    if request.param == "cpu":
-        yield followers(2)
-        return
-    with own_followers(3, simulate=True) as devices, torch.device("cuda"):
+    with followers_on(request.param, cards=3) as devices:
         yield devices
 
 

@@ -80,6 +80,35 @@ def test_a_step_that_the_host_limits_comes_to_be_replayed_by_default(tmp_path, r
     assert outcome.status == 0 and outcome.answer == [2, True], outcome.errors
 
 
+def test_graphs_give_their_memory_back_once_an_allocation_has_failed_and_replay_goes_on(tmp_path):
+    source = """
+        import json, torch
+        from stand_in.counts import counting
+
+        model = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh()) for _ in range(8)))
+        model, x = model.cuda(), torch.zeros(1 << 16, 64).cuda()
+
+        def launches(rows):
+            with counting() as counts:
+                model.zero_grad()
+                model(rows).sum().backward()
+            return counts.graph_launches
+
+        before = [launches(x) for _ in range(4)][-1]
+        torch.cuda.empty_cache()
+        with_graphs = torch.cuda.memory_reserved()
+        try:
+            torch.empty(1 << 40, device="cuda")
+        except torch.OutOfMemoryError:
+            launches(x[:2])
+        print(json.dumps([before, with_graphs - torch.cuda.memory_reserved(), [launches(x) for _ in range(4)][-1]]))
+    """
+    outcome = run(tmp_path, source, "-n", 2, "--replay", "always")
+    assert outcome.status == 0, outcome.errors
+    before, freed, after = outcome.answer
+    assert before == after == 2 and freed > 32 << 20
+
+
 def test_a_cuda_graph_of_sharded_weights_is_refused_at_its_line(tmp_path):
     source = """
         import torch

@@ -37,12 +37,7 @@ class GradientStore:
 
     def early(self, gradient: Tensor) -> Tensor:
         """Start on a gradient that a compiled graph hands over only when it ends. Returns what it should hand over."""
-        if not is_pending(gradient):
-            return gradient
-        if self._shares is not None and (sharded := self._shares.early(gradient)) is not None:
-            return sharded
-        self._sums.add(gradient)  # type: ignore[arg-type]
-        return gradient
+        return self._sums.add_early(gradient, self._shares) if is_pending(gradient) else gradient
 
     def arrived(self, place: int, weight: Tensor, gradient: Tensor | None) -> Tensor | None:
         """A hook on a weight. It returns the buffer, so that autograd keeps no other memory."""

@@ -1,8 +1,10 @@
 """The lead decides for every device which lane a call takes, when graphs are captured, and when they make way."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
@@ -14,6 +16,7 @@ from abreast._replay.gradient_buffers import GradientBuffers
 from abreast._replay.program import reason_for
 from abreast._replay.recording import Given, Recording
 from abreast._replay.replayer import Fixed, GraphName, Replayer, clear_lanes
+from abreast._torch.graphs import after_running_out_of_memory
 
 _GROWTH = 1.05  # a pool cannot join its blocks, so a lane starts anew for a call that is this much larger
 _POOL_FOR_SAVED = 1.5  # a pool's bytes, as a multiple of what its forward leaves
@@ -29,6 +32,8 @@ class _Lane:
 
 class Lanes:
     """Hold `ORDER` to use it."""
+
+    has_run_out: ClassVar[bool] = False  # whether an allocation has failed since the graphs last made way
 
     def __init__(self, followers: Followers | None) -> None:
         self._followers = followers
@@ -58,6 +63,7 @@ class Lanes:
             return "the script has graphs of its own"
         if not (self._has_room_for(recording.nbytes - lane.nbytes, home) if is_larger else _has_spare_memory(home)):
             return "the card has too little memory to spare"
+        _watch_memory()
         try:
             recording.try_out(None, given, buffers, is_reference=True)
             if is_larger:
@@ -91,7 +97,7 @@ class Lanes:
 
     def clear(self) -> None:
         self._clear(list(range(len(self._lanes))))
-        self._lanes = []
+        self._lanes, Lanes.has_run_out = [], False
 
     def _clear(self, numbers: list[int]) -> None:
         clear_lanes(0, numbers)
@@ -103,6 +109,11 @@ class Lanes:
         free, total = torch.cuda.mem_get_info(card)
         unused = free + torch.cuda.memory_reserved(card) - torch.cuda.max_memory_allocated(card)
         return unused - self.nbytes - _POOL_FOR_SAVED * nbytes > _SPARE * total
+
+
+@functools.cache
+def _watch_memory() -> None:
+    after_running_out_of_memory(functools.partial(setattr, Lanes, "has_run_out", True))
 
 
 def _has_spare_memory(card: torch.device) -> bool:

@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -32,25 +32,21 @@ from abreast._split.session import Session
 from abreast._torch import calling, functions
 from abreast._torch.backward_calls import around_backward
 from abreast._torch.cuda_runtime import current_raw_stream
-from abreast._torch.graphs import after_running_out_of_memory
 
 
 class Replay:
     """For one session, and the thread that has started it."""
-
-    has_run_out: ClassVar[bool] = False  # of a card's memory, since graphs last made way
 
     def __init__(self, session: Session) -> None:
         self.session = session
         self.budgets = {when: Budget(is_unlimited=when == "always") for when in CHOICES}
         self.lanes = Lanes(session.devices.followers)
         self._thread = threading.get_ident()
-        self._calls: dict[int, dict[Hashable, Any]] = {}  # by their holder's id, since a module need not hash
-        self._references: dict[int, weakref.ref[object]] = {}
+        # By their holder's id, since a module need not hash, and each with a weak reference to that holder.
+        self._calls: dict[int, tuple[weakref.ref[object], dict[Hashable, Any]]] = {}
         self._families: dict[Hashable, Family] = {}
         self._depth = 0  # of the candidates that are running as they are written
         self._has_stepped_in_autocast = False
-        self._is_watching_memory = False
 
     @classmethod
     def of(cls, session: Session) -> "Replay":
@@ -67,13 +63,11 @@ class Replay:
         finally:
             self._families.clear()
             self._calls.clear()
-            self._references.clear()
 
     def call(self, when: When, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not self.is_usual() or (calls := self._calls_of(module, when)) is None:
             return calling.call_as_written(module)(*args, **kwargs)
-        if Replay.has_run_out:
-            self.give_back_memory()
+        self.make_way_if_run_out()
         if not self._depth:
             self.session.tally.called_work += calls.work_if_uncounted
         try:
@@ -106,11 +100,10 @@ class Replay:
 
     def calls_kept_with(self, holder: object) -> dict[Hashable, Any]:
         """A place for `Calls`, which lasts as long as the holder does."""
-        if (modes := self._calls.get(key := id(holder))) is None:
-            modes = self._calls[key] = {}
+        if (key := id(holder)) not in self._calls:
             # The callback is not written in Python, where it could swallow a Ctrl-C.
-            self._references[key] = weakref.ref(holder, functools.partial(self._calls.pop, key))
-        return modes
+            self._calls[key] = weakref.ref(holder, functools.partial(self._calls.pop, key)), {}
+        return self._calls[key][1]
 
     def _calls_of(self, module: nn.Module, when: When) -> ModuleCalls | None:
         modes: dict[Hashable, ModuleCalls | None] = self.calls_kept_with(module)
@@ -126,18 +119,18 @@ class Replay:
     def before_slow_call(self) -> None:
         """A call that runs operator by operator cannot use the graphs' memory, and may be larger than any so far."""
         if self.lanes.nbytes:
-            if not self._is_watching_memory:
-                self._is_watching_memory = True
-                after_running_out_of_memory(functools.partial(setattr, Replay, "has_run_out", True))
             unused = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
             if unused < 3 * self.lanes.nbytes:
                 self.give_back_memory()
 
+    def make_way_if_run_out(self) -> None:
+        if Lanes.has_run_out:
+            self.give_back_memory()
+
     def give_back_memory(self) -> None:
-        Replay.has_run_out = False
         with ORDER:
             self.lanes.clear()
-            for modes in list(self._calls.values()):
+            for _, modes in list(self._calls.values()):
                 for calls in filter(None, modes.values()):
                     calls.forget()
             if torch.cuda.is_initialized():

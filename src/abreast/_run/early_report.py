@@ -59,7 +59,7 @@ def pace_of(step: Step, devices: int, workers: int, rates: Rates) -> Pace:
         return Pace(
             text,
             f"One device is probably faster, as a step's products would take it only about {1000 * alone:.2g} ms. "
-            "Use plain python, or a much larger batch.",
+            "Use -n 1, or a much larger batch.",
         )
     if shares[Spent.COMMUNICATION] >= _WORTH_A_CHANGE:
         return Pace(

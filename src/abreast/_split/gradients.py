@@ -70,6 +70,13 @@ class GradientSums:
         if self._nbytes >= factor * BUCKET_BYTES:
             self.start()
 
+    def add_early(self, gradient: Tensor, shares: Shares | None) -> Tensor:
+        """Start on a pending gradient that autograd has not seen yet. Returns what to give autograd for it."""
+        if shares is not None and (sharded := shares.early(gradient)) is not None:
+            return sharded
+        self.add(gradient)  # type: ignore[arg-type]
+        return gradient
+
     def start(self) -> None:
         """Start on the gradients so far, though their bucket is not full."""
         members, self._members, self._nbytes = self._members, {}, 0
@@ -155,10 +162,7 @@ class BackwardPasses:
             return gradient
         with ORDER:
             self._finish_with_backward()
-            if self._shares is not None and (sharded := self._shares.early(gradient)) is not None:
-                return sharded
-            self._sums.add(gradient)  # type: ignore[arg-type]
-        return gradient
+            return self._sums.add_early(gradient, self._shares)
 
     def before_step(self, optimizer: object) -> None:
         if self._devices.are_reachable and _torch.backward_id() < 0:

@@ -1,7 +1,6 @@
 import handwritten
 import pytest
-import torch
-from support import followers, leading, own_followers, replaying
+from support import followers_on, leading, replaying
 from table import IRREGULAR, MOSTLY_SPLIT, losses_with_dropout, measure
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -44,10 +43,7 @@ def test_parallelize_on_virtual_cards_equals_one_card_and_is_split(build):
 
 @pytest.fixture(scope="module", params=["cpu", "cuda"])
 def devices(request):
-    if request.param == "cpu":
-        yield followers(2)
-        return
-    with own_followers(2, simulate=True) as devices, torch.device("cuda"):
+    with followers_on(request.param, cards=2) as devices:
         yield devices
 
 

@@ -43,6 +43,7 @@ class CompiledGraph(PureGraph):
     def call(self, *inputs: Any) -> Sequence[Any]:
         if not self._replay.is_usual():
             return self.one_by_one(inputs)
+        self._replay.make_way_if_run_out()
         # Layers that are compiled one by one share their graph, and each needs recordings of its own.
         weight = next((each for each in inputs if isinstance(each, nn.Parameter)), None)
         modes = self._replay.calls_kept_with(self if weight is None else storages_of([weight])[0])
