@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import random
+import statistics
 import sys
 import tempfile
 import time
@@ -33,32 +34,54 @@ MOST_SECONDS_TO_SETTLE = 900
 _STEPS_TO_SETTLE = 20
 
 
+class Settling:
+    """Follows a run under `auto` from its start, beside the time that its steps would have taken with no replay."""
+
+    def __init__(self, steps_to_settle: int) -> None:
+        self._counts: deque[tuple[int, int]] = deque([(0, 0)], maxlen=steps_to_settle + 1)
+        self._slow_seconds: deque[float] = deque(maxlen=15)  # of the latest steps that were not replayed
+        self._start = self._latest = time.perf_counter()
+        self._without_replay = 0.0
+        self.seconds = self.seconds_behind = 0.0  # the second is while a run that ended would be a tenth slower
+
+    def is_over_after_step(self) -> bool:
+        """Whether nearly all of the latest steps were replayed, and the run has caught up."""
+        assert Session.current is not None
+        tally, now = Session.current.tally, time.perf_counter()
+        step_seconds, self._latest, self.seconds = now - self._latest, now, now - self._start
+        if tally.replayed_work == self._counts[-1][0] or not self._slow_seconds:
+            self._slow_seconds.append(step_seconds)
+        usual = statistics.median(self._slow_seconds)  # a step that takes twice as long has traced or checked
+        self._without_replay += statistics.fmean(each for each in self._slow_seconds if each < 2 * usual)
+        is_behind = self.seconds > 1.1 * self._without_replay
+        self.seconds_behind += step_seconds * (is_behind and tally.replayed_work > 0)
+
+        self._counts.append((tally.replayed_work, tally.work or tally.called_work))
+        (replayed_before, work_before), (replayed, work) = self._counts[0], self._counts[-1]
+        is_replayed = len(self._counts) == self._counts.maxlen and replayed - replayed_before >= 0.98 * (
+            work - work_before
+        )
+        return (is_replayed and not is_behind) or self.seconds > MOST_SECONDS_TO_SETTLE
+
+
 class Turns:
     """After each step of an optimizer, whoever's loop it is in: waits until this contender is given its turn."""
 
     def __init__(self, address: str, steps_to_settle: int) -> None:
         self._driver = Client(address)
-        self._counts: deque[tuple[int, int]] = deque(maxlen=steps_to_settle + 1)
+        self._steps_to_settle = steps_to_settle
         self._turns = self._take_turns()
 
     def after_step(self, *_: object) -> None:
         next(self._turns)
 
-    def _is_settled(self) -> bool:
-        """Whether nearly all of the latest steps were replayed."""
-        assert Session.current is not None
-        tally = Session.current.tally
-        self._counts.append((tally.replayed_work, tally.work or tally.called_work))
-        (replayed_before, work_before), (replayed, work) = self._counts[0], self._counts[-1]
-        return len(self._counts) == self._counts.maxlen and replayed - replayed_before >= 0.98 * (work - work_before)
-
     def _take_turns(self) -> Iterator[None]:
-        steps, start = self._driver.recv(), time.perf_counter()
-        while self._counts.maxlen != 1 and not self._is_settled():
-            if time.perf_counter() - start > MOST_SECONDS_TO_SETTLE:
-                break
+        steps, settling = self._driver.recv(), Settling(self._steps_to_settle)
+        while self._steps_to_settle:
             yield
-        figures: dict[str, Any] = {"settling": time.perf_counter() - start}
+            if settling.is_over_after_step():
+                break
+        figures: dict[str, Any] = {"settling": settling.seconds, "behind": settling.seconds_behind}
         while steps:
             start = time.perf_counter()
             for _ in range(steps):

@@ -21,7 +21,16 @@ import stand_in
 _CONTENDERS = """the last is compared with the others. one, one-part (split tensors, with every row on one card), ddp,
 ddp-sync (with SyncBatchNorm), ddp-graphs (compiled with mode="reduce-overhead"), fsdp2, parallelize, abreast, and
 abreast+FLAG, which passes --FLAG (default: ddp,abreast, or one,one-part,abreast with --card)"""
-_COLUMNS = "Model", "Peer", "Peer, ms", "Ours, ms", "Ratio (quartiles)", "Settles in, s", "Peak over peer's"
+_COLUMNS = (
+    "Model",
+    "Peer",
+    "Peer, ms",
+    "Ours, ms",
+    "Ratio (quartiles)",
+    "Settles in, s",
+    "Behind for, s",
+    "Peak over peer's",
+)
 
 
 def print_rows(workload: str, options: argparse.Namespace) -> None:
@@ -31,7 +40,8 @@ def print_rows(workload: str, options: argparse.Namespace) -> None:
     for name, peer in peers:
         low, middle, high = statistics.quantiles(ratios(ours, peer), method="inclusive")
         cells = [workload, name, *(f"{1e3 * statistics.median(each.times):.1f}" for each in (peer, ours))]
-        cells += [f"{middle:.2f} ({low:.2f} to {high:.2f})", f"{ours.figures[0]['settling']:.0f}"]
+        cells.append(f"{middle:.2f} ({low:.2f} to {high:.2f})")
+        cells += [f"{ours.figures[0][name]:.0f}" for name in ("settling", "behind")]
         print("|", " | ".join([*cells, f"{ours.peak / peer.peak:.2f}"]), "|", flush=True)
 
 

@@ -11,6 +11,7 @@ import pickle
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,11 +20,13 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from abreast._base.patching import around, wrapped
 from abreast._replay import traced_calls
 from abreast._run.child import leave
 from abreast._run.execution import become_bare_python, execute
 from abreast._split.explain import explain
 from abreast._split.session import Session
+from abreast._split.tally import Tally
 from abreast._tools.cli.program_arguments import add_program_arguments, program_of
 from abreast._tools.verify.entropy import repeatable
 from abreast._tools.verify.rounding_noise import RoundingNoise
@@ -39,7 +42,8 @@ class TrafficRecorder(StepRecorder):
         super().__init__(*args)
         self.traffic: Counter[str] = Counter()
         self._so_far: Counter[str] = Counter()
-        self.work: list[tuple[int, int]] = []  # after each step: how much has been replayed, of how much
+        self.work: list[tuple[int, int]] = []  # after each step: how much training has been replayed, of how much
+        self._replayed = 0
         self._begin_training()  # or it would gather the models' outputs until the first backward pass
 
     def _advance(self) -> None:
@@ -49,7 +53,11 @@ class TrafficRecorder(StepRecorder):
             gathered = sum(nbytes for (_, why), nbytes in tally.gathered_bytes.items() if why.operator != WHY.operator)
             so_far = Counter(gathered=gathered, exchanged=tally.exchanged_bytes)
             self.traffic, self._so_far = so_far - self._so_far, so_far
-            self.work.append((tally.replayed_work, tally.work))
+            self.work.append((self._replayed, tally.split_training + tally.whole_training))
+
+    def count_replay(self, add: Callable[[Tally, Tally], None], total: Tally, replayed: Tally) -> None:
+        self._replayed += replayed.split_training + replayed.whole_training
+        add(total, replayed)
 
     def replayed_share(self) -> float:
         """Of the later half of the steps."""
@@ -80,7 +88,7 @@ def record(options: argparse.Namespace) -> None:
 
     nudge = RoundingNoise(options.nudge) if options.nudge else None
     recorder = TrafficRecorder(options.steps, stop, nudge)
-    with recorder.watching(), nudge or nullcontext():
+    with recorder.watching(), wrapped(Tally, add=around(recorder.count_replay)), nudge or nullcontext():
         run(options)
 
 

@@ -12,7 +12,7 @@ import torch
 from abreast._fit.work import CPU_RATES
 from abreast._torch.cuda_runtime import current_stream
 
-STEP_FOR_FORWARD = 2.5  # the host's time for a forward and its backward, as a multiple of the forward's
+STEP_FOR_FORWARD = 2  # the host's time for a forward and its backward, as a multiple of the forward's
 _AVOIDABLE = 0.8  # of that time, where the card waits
 _MOST_UNPAID = 0.08  # of the run so far, for all that will not soon pay for itself
 _LAG, _LONGEST_LAG_SECONDS = 0.1, 0.005  # a card that ends this soon after the host's call has been waiting for it
