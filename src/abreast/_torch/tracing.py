@@ -4,7 +4,10 @@ No frame hook is installed, so the script's own `torch.compile` keeps its caches
 single graph is refused.
 """
 
+import atexit
 import builtins
+import functools
+import gc
 import itertools
 import sys
 import traceback
@@ -25,6 +28,14 @@ _numbers = itertools.count()
 
 def _call(module: Any, args: Any, kwargs: Any) -> Any:
     return module._call_impl(*args, **kwargs)
+
+
+@atexit.register
+def _clear_torchs_caches() -> None:
+    """They hold the classes that were traced, and with those the script's globals, whose files would never close."""
+    for each in gc.get_objects():
+        if type(each) is functools._lru_cache_wrapper and str(each.__module__).startswith("torch."):
+            each.cache_clear()
 
 
 class Tracer:
