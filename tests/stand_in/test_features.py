@@ -144,6 +144,15 @@ def test_a_compiled_model_under_autocast_keeps_its_weights_mirrored(tmp_path):
     assert outcome.answer["graphs"] == 2, outcome.errors
 
 
+def test_inductor_may_time_kernels_on_the_card_while_it_compiles(tmp_path):
+    change = (
+        "from stand_in.timing_pass import time_a_kernel; model = nn.Linear(1024, 1024).cuda(); "
+        "forward = torch.compile(model, options={'post_grad_custom_post_pass': time_a_kernel})"
+    )
+    assert_split_in_step(outcome := run(tmp_path, COUNTED.format(change=change), "-n", 2), 2)
+    assert outcome.answer["graphs"] == 2 and "timed a kernel" in outcome.errors, outcome.errors
+
+
 @pytest.mark.parametrize(("ranks", "size", "precision"), [(1, 512, ""), (2, 1024, "--amp"), (4, 1024, "")])
 def test_the_ddpm_fits_an_a10g(tmp_path, ranks, size, precision):
     arguments = ROOT / "examples/ddpm.py", "--size", size, "--steps", 3, *precision.split()

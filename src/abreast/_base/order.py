@@ -7,11 +7,15 @@ import functools
 import gc
 import os
 import threading
+from contextvars import ContextVar
 from typing import Any
 
 LOCK = threading.RLock()
 if hasattr(os, "fork"):
     os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+
+# True on a thread that the holder waits for. It would never get the lock, so its calls stay on this process's own card.
+works_for_holder = ContextVar("works_for_holder", default=False)
 
 
 def holds_order() -> bool:

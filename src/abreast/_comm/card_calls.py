@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast._base.order import works_for_holder
 from abreast._comm.followers import Followers
 from abreast._torch import cuda_runtime
 
@@ -23,7 +24,7 @@ def followers_cards_too(followers: Followers) -> Iterator[None]:
         @functools.wraps(stock)
         def call(*args: Any) -> Any:
             result = stock(*args)
-            if not followers.are_reachable or followers.stream.lost is not None:
+            if works_for_holder.get() or not followers.are_reachable or followers.stream.lost is not None:
                 return result
             if name in cuda_runtime.LIMITING:
                 followers.open_cards(torch.device("cuda", args[-1]))

@@ -15,7 +15,7 @@ from torch import Tensor
 from abreast import _torch
 from abreast._base.errors import UsageError
 from abreast._base.frames import user_line
-from abreast._base.order import ORDER
+from abreast._base.order import ORDER, works_for_holder
 from abreast._base.patching import around, shared, wrapped
 from abreast._base.trees import tensors_in
 from abreast._comm import copies
@@ -102,7 +102,8 @@ def whole_in_cuda_graphs() -> Iterator[None]:
 
     def begin(stock: Callable[..., None], graph: object, /, *args: Any, **kwargs: Any) -> None:
         with ExitStack() as stack:
-            stack.enter_context(_capturing())
+            if not works_for_holder.get():
+                stack.enter_context(_capturing())
             stock(graph, *args, **kwargs)
             captures[id(graph)] = stack.pop_all()
 
@@ -111,9 +112,11 @@ def whole_in_cuda_graphs() -> Iterator[None]:
             stock(graph)
 
     def replay(stock: Callable[..., None], graph: object, /) -> None:
+        if works_for_holder.get():
+            return stock(graph)
         with ORDER:
             copies.forget_all()
-            stock(graph)
+            return stock(graph)
 
     with ExitStack() as stack:
         for kind in filter(None, [torch.cuda.CUDAGraph, getattr(torch.accelerator, "Graph", None)]):

@@ -18,6 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from abreast._base.order import works_for_holder
 from abreast._torch import not_intercepting
 
 Options = Mapping[str, Any]
@@ -96,6 +97,7 @@ def kernels_for(function: Callable[..., list[Tensor]], forms: Sequence[Form], op
     own_card = torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
     def compile_it() -> None:
+        works_for_holder.set(True)  # timing a kernel waits for the card, and may capture a graph
         if own_card is not None:  # a new thread starts on the first card
             torch.cuda.set_device(own_card)
         with torch.no_grad(), _uncached(), not_intercepting():
