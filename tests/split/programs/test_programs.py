@@ -72,7 +72,7 @@ def test_the_quick_share_catches_a_fault_that_is_put_in_on_purpose(sabotage, mon
         forget_plans()
 
 
-@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 40), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 100), marks=pytest.mark.slow)], ids=str)
 def test_replayed_random_programs_equal_one_device(seeds):
     failures, ran, replayed = replayed_programs.check_all(seeds, followers(2))
     assert failures == {} and replayed > ran / 3
