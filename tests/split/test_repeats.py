@@ -132,6 +132,8 @@ def test_weights_that_are_found_to_have_drifted_later_are_an_error(float64, monk
         monkeypatch.setattr(session.devices.mirrors, "are_checked", False)
         optimizer, x = torch.optim.SGD(model.parameters(), 0.1), torch.randn(4, 160)
         for _ in range(3):
+            # A gradient that gloo has yet to let go of would be added to on the lead alone, and the weight resent.
+            optimizer.zero_grad()
             model(x).sum().backward()
             optimizer.step()
         mirror = session.devices.mirrors.entire(model.weight)
