@@ -90,6 +90,23 @@ def _run_waiting(frame: FrameType | None) -> None:
                 calls.callback(handler, number, frame)
 
 
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Make Ctrl-C wait too, for work that would lose data if it stopped half way."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or _signal.getsignal(_signal.SIGINT) is not _signal.default_int_handler:
+        yield
+        return
+    interrupts: list[object] = []
+    _signal.signal(_signal.SIGINT, lambda number, frame: interrupts.append(number))
+    try:
+        yield
+    finally:
+        _signal.signal(_signal.SIGINT, _signal.default_int_handler)
+    if interrupts:
+        raise KeyboardInterrupt
+
+
 def _patient(handler: Any) -> Any:
     is_scripts = callable(handler) and not inspect.isbuiltin(handler) and not isinstance(handler, _Patient)
     is_own = str(getattr(handler, "__module__", "")).startswith("abreast.")

@@ -1,7 +1,4 @@
-"""Where deferring starts: within a model's call, at the first product, convolution, embedding or norm.
-
-The script's own tensors are never replaced. Once a run is known to fit, calls no larger than those seen are left alone.
-"""
+"""What `--fit` patches, and which of a model's calls it looks after. Once a run is known to fit, it is left alone."""
 
 import functools
 import itertools
@@ -9,99 +6,53 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.data import DataLoader
 
 from abreast import _torch
-from abreast._base.errors import UsageError
 from abreast._base.frames import user_line
 from abreast._base.import_hooks import patching_imports
 from abreast._base.order import ORDER
 from abreast._base.patching import around, patched, wrapped
 from abreast._base.signals import handlers_between_operators
-from abreast._base.simulated import seeing_cards
 from abreast._base.words import tell
 from abreast._comm.copies import keeping_copies
 from abreast._comm.followers import Followers
-from abreast._fit import graph, outcome
+from abreast._fit import outcome
 from abreast._fit.budget import Fit
+from abreast._fit.budget_watch import BudgetWatch
 from abreast._fit.deferred_tensor import DeferredTensor, settled
+from abreast._fit.entries import CallEntry, Entry, ScriptEntry, is_watched
 from abreast._fit.following import Manner, end_backward, end_inference
+from abreast._fit.known_calls import KnownCalls, ModelCall
 from abreast._fit.memory_accounting import MemoryAccount
-from abreast._fit.outcome import Choice
-from abreast._fit.recording import record
+from abreast._fit.offloading import Offloading
+from abreast._fit.outcome import Choice, DoesNotFit
 from abreast._fit.steps import Steps
-from abreast._ops.operators import operator_of
-from abreast._ops.rules.notation import named
-from abreast._split.dispatch import dispatch as split_dispatch
 from abreast._split.native import whole_for_native_code
 from abreast._split.session import Session
 from abreast._split.shortcuts import asking_before_writing
 from abreast._split.tensor import SplitTensor
-from abreast._split.wrapper import data_property, is_ordinary
+from abreast._split.wrapper import data_property
 from abreast._torch import modes
+from abreast._torch.backward_calls import around_backward
 from abreast._torch.capturing import eagerly
+from abreast._torch.loaders import LoaderIterator
 
-_ENTRIES = frozenset(
-    named("""
-        convolution mm addmm bmm baddbmm embedding native_layer_norm native_group_norm native_batch_norm
-        cudnn_batch_norm _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
-        _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
-    """)
-)
 _STEPS = 2  # of each optimizer, after which the next are like them
 _MOST_PASSES = 32  # after which the same is assumed
 _GROWTH_TOLD = 1.25
 _SEARCHES_TOLD = 3
-_MOST_SHAPES = 64
+# Times a known call's size, up to which one with no gradients is judged by that. Pages give way to what it may take.
+_MOST_GROWTH, _MOST_GROWTH_BESIDE_PAGES = 4, 1.25
+_LEAST_SHARE_OUTSIDE_CALLS, _LEAST_BYTES_OUTSIDE_CALLS = 1 / 256, 16 << 20  # of the budget, and where that is unknown
 _starts = itertools.count()
-
-Shapes = tuple[tuple[int, ...], ...]
-
-
-class DoesNotFit(UsageError):
-    pass
-
-
-class _Entry(modes.OperatorMode):
-    def __init__(self, fitter: "Fitter", device_type: str | None, *, is_in_split: bool = False) -> None:
-        super().__init__()
-        self._fitter, self._device_type = fitter, device_type
-        self._is_in_split = is_in_split
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_new = isinstance(op, _torch.OpOverload) and not graph.thread.is_computing
-        if is_new and not any(issubclass(kind, DeferredTensor) for kind in types):
-            operator = operator_of(op)
-            if operator.packet in _ENTRIES and not operator.written:
-                with _torch.with_function_modes():  # an operator that followers may repeat is run without them
-                    return seeing_cards(self._enter)(op, types, args, kwargs or {})
-            if operator.composite_kernel is not None and not types and op.namespace == "aten":  # in inference mode
-                with modes.operator_mode(self):
-                    return operator.composite_kernel(*args, **kwargs or {})
-        return op(*args, **kwargs or {})
-
-    def _enter(self, op: Any, types: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
-        tensors = [each for each in args if isinstance(each, Tensor)]
-        split = next((each for each in tensors if isinstance(each, SplitTensor)), None)
-        if split is not None and not self._is_in_split:
-            self._fitter.lead(split.split_layout.session)
-            with self._fitter.recording_parts(self._device_type):
-                return split_dispatch(SplitTensor, op, types, args, kwargs)
-        # A whole tensor would have to be computed as soon as a follower needed it.
-        is_shared = not self._is_in_split and Session.current is not None and Session.current.devices.count > 1
-        device = tensors[0].device
-        if is_shared or device.type != self._device_type or not all(map(is_ordinary, tensors)):
-            return op(*args, **kwargs)
-        if _torch.transforms_are_active():
-            return op(*args, **kwargs)
-        with ORDER, _torch.without_subclass_functions():
-            return record(self._fitter.steps_on(device), operator_of(op), args, kwargs)
 
 
 class Fitter:
@@ -116,17 +67,21 @@ class Fitter:
         self._process = os.getpid()
         self._running = threading.local()
         self._steps: dict[torch.device, Steps] = {}
-        self._fitting: weakref.WeakKeyDictionary[nn.Module, list[tuple[bool, Shapes]]] = weakref.WeakKeyDictionary()
-        self._calls: dict[tuple[weakref.ref[nn.Module], bool, Shapes], None] = {}  # of this step
+        self._known = KnownCalls()
+        self._calls: dict[tuple[weakref.ref[nn.Module], ModelCall], int] = {}  # of this step, with what was held before
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._passes = self._searches = 0
-        self._has_helped = self._has_told_peak = self._has_told_mode = False
+        self._has_helped = self._has_been_called = self._has_told_mode = False
         self._told: Choice | None = None
         self._eager = ExitStack()
         self._start = next(_starts)
         self._followers: Followers | None = None
         self._leading = ExitStack()
         self.is_told_of_backward = False  # on a follower
+        self.offloading = Offloading(self._room_on, lambda module: self.takes(module), tell)
+        self.after_inference: Callable[[], None] = lambda: None
+        least_bytes = _LEAST_BYTES_OUTSIDE_CALLS if fit.memory is None else fit.memory * _LEAST_SHARE_OUTSIDE_CALLS
+        self._outside_calls = ScriptEntry(self, least_bytes)
 
     @property
     def is_expandable(self) -> bool:
@@ -135,9 +90,8 @@ class Fitter:
     def start_over(self, fit: Fit) -> None:
         """With another budget, or another model."""
         self.fit, self.choice, self._told, self._has_helped, self._passes = fit, None, None, False, 0
-        for each in (self._fitting, self._optimizers, self._calls):
-            each.clear()
-        self._steps, self._start = {}, next(_starts)
+        self._optimizers.clear()
+        self._known, self._calls, self._steps, self._start = KnownCalls(), {}, {}, next(_starts)
 
     def lead(self, session: Session | None) -> None:
         """Have its followers fit their parts too. In a notebook they may start later, or be replaced."""
@@ -150,7 +104,15 @@ class Fitter:
     def steps_on(self, device: torch.device) -> Steps:
         if device not in self._steps:
             self._steps[device] = Steps(MemoryAccount(device, self.fit.memory, self._ranks), self)
+            if (paged := self.offloading.paged) is not None and paged.pager.card == device:
+                self._steps[device].room.paged = paged
         return self._steps[device]
+
+    def _room_on(self, device: torch.device) -> MemoryAccount:
+        with ORDER:
+            if not (steps := self.steps_on(device)).room.budget:
+                steps.held_bytes()  # which finds the budget
+            return steps.room
 
     def all_steps(self) -> list[Steps]:
         return list(self._steps.values())
@@ -163,7 +125,7 @@ class Fitter:
         """Around an operator that runs split, on the lead as on a follower."""
         with (
             patched(self._running, records_on=device_type),
-            modes.operator_mode(_Entry(self, device_type, is_in_split=True)),
+            modes.operator_mode(Entry(self, device_type)),
         ):
             yield
 
@@ -181,23 +143,25 @@ class Fitter:
                 return stock(module, *args, **kwargs)
             if not self.takes(module) or self._is_watched():
                 return stock(module, *args, **kwargs)
-            with patched(self._running, model=True):
-                return self._call(functools.partial(stock, module, *args, **kwargs), module, (args, kwargs))
+            forward = functools.partial(stock, module, *args, **kwargs)
+            return self._left_alone(self._call, forward, module, (args, kwargs))
 
         return call
 
     def _left_alone(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with patched(self._running, model=True):
+            return self._unwatched(function, *args, **kwargs)
+
+    def _unwatched(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call what runs many operators, none of which would be deferred, without the cost of looking at each."""
+        with modes.suspended(self._outside_calls):
             return function(*args, **kwargs)
 
     def _is_watched(self) -> bool:
-        """A tracer, a CUDA graph or someone else's dispatch mode, must meet each operator once and in its turn."""
-        if torch.jit.is_tracing() or _torch.is_faking() or _is_capturing():
-            return True
-        if (mode := modes.foreign_mode()) is not None and not self._has_told_mode:
+        if (mode := modes.foreign_mode()) is not None and not (self._has_told_mode or _torch.is_faking()):
             self._has_told_mode = True
             self._tell(f"{user_line()}: calls under {type(mode).__name__} are not fitted, since it must see them.")
-        return mode is not None
+        return is_watched()
 
     @contextmanager
     def active(self, *, is_whole_script: bool = True) -> Iterator["Fitter"]:
@@ -206,71 +170,131 @@ class Fitter:
             patched(Fitter, current=self),
             wrapped(nn.Module, __call__=self._fitting_calls),
             wrapped(Tensor, data=lambda stock: data_property),
+            self.offloading.active(is_whole_script=is_whole_script),
             register_optimizer_step_post_hook(self._after_step),
             _torch.checking_one_hot(),
             whole_for_native_code(),
             keeping_copies(),  # a snapshot is a watched storage too
             asking_before_writing(),
             patching_imports([("torch._dynamo", _traced_as_plain)]),
-            ExitStack() as tracers,
+            ExitStack() as stack,
             self._eager,
             self._leading,
         ):
             self.lead(Session.current)
             for home, name in _torch.TRACERS:
-                tracers.enter_context(wrapped(home, **{name: around(self._left_alone)}))
-            if is_whole_script:  # a compiled function would hide the calls of the modules in it
-                self._eager.enter_context(eagerly())
+                stack.enter_context(wrapped(home, **{name: around(self._left_alone)}))
+            if is_whole_script:
+                self._eager.enter_context(eagerly())  # a compiled function would hide the calls of the modules in it
+                stack.enter_context(self._watching_script())
             yield self
 
+    @contextmanager
+    def _watching_script(self) -> Iterator[None]:
+        stepping = ExitStack()
+        with (
+            modes.lasting_mode(self._outside_calls),
+            around_backward(self._unwatched),
+            wrapped(DataLoader, __iter__=around(self._unwatched)),
+            wrapped(LoaderIterator, __next__=around(self._unwatched)),
+            register_optimizer_step_pre_hook(lambda *_: stepping.enter_context(modes.suspended(self._outside_calls))),
+            register_optimizer_step_post_hook(lambda *_: stepping.close()),
+            stepping,  # a step that has raised has had no hook after it
+        ):
+            yield
+
     def _call(self, forward: Callable[[], Any], module: nn.Module, arguments: Any) -> Any:
-        trains, shapes = torch.is_grad_enabled(), tuple(_shapes_in(arguments))
-        if shapes and trains:  # a layer that is unfrozen holds more
-            shapes += ((sum(each.requires_grad for each in module.parameters()),),)
-        weight, is_outside_backward = next(module.parameters(), None), _torch.backward_id() < 0
-        with ORDER:
-            is_fitted = weight is not None and not self._is_left_alone(module, trains, shapes)
-            if is_fitted and is_outside_backward:
-                self._calls[weakref.ref(module), trains, shapes] = None
-        if weight is None or not is_fitted:
+        trains, is_outside_backward = torch.is_grad_enabled(), _torch.backward_id() < 0
+        if (device := _device_of(module, arguments)) is None:
             return forward()
-        uncompiled = eagerly() if "torch._dynamo" in sys.modules else nullcontext()
-        has_cards = torch.cuda.is_available() and any(each.is_cuda for each in module.parameters())
-        with uncompiled, modes.operator_mode(_Entry(self, "cuda" if has_cards else weight.device.type)):
+        call, steps = ModelCall.of(module, arguments, trains=trains), self.steps_on(device)
+        with ORDER:
+            if device.type == "cuda" and is_outside_backward:
+                self.offloading.before_call(module, device, call.trainable or 0)
+            is_left_alone = self._is_left_alone(module, call, steps)
+        if is_left_alone:
             output = forward()
+        elif self._is_measuring:
+            output = self._measured(forward, module, call, steps)
+        else:
+            output = self._recorded(forward, module, call, steps)
+        if not trains and is_outside_backward:
+            if (paged := self.offloading.paged) is not None:
+                paged.end_inference()
+            self.after_inference()
+        return output
+
+    def _recorded(self, forward: Callable[[], Any], module: nn.Module, call: ModelCall, steps: Steps) -> Any:
+        is_outside_backward = _torch.backward_id() < 0
+        with ORDER:
+            steps.room.look_again(surely=not self._has_been_called)
+            self._has_been_called = True
+            entry = CallEntry(self, steps)
+            steps.room.make_room(held := entry.peak_bytes)
+            if is_outside_backward:
+                self._calls[weakref.ref(module), call] = held
+        with eagerly() if "torch._dynamo" in sys.modules else nullcontext(), modes.operator_mode(entry):
+            output = forward()
+        steps.tally.peak, steps.tally.plain_peak = (max(each, entry.peak_bytes) for each in _peaks(steps))
         outputs = [each for each in _torch.tree_leaves(output) if isinstance(each, Tensor)]
-        if not is_outside_backward or (trains and (not outputs or any(each.requires_grad for each in outputs))):
+        awaits_backward = call.trainable is not None and (not outputs or any(each.requires_grad for each in outputs))
+        if not is_outside_backward or awaits_backward:
             return output
         storages = [each.split_storage for each in outputs if isinstance(each, SplitTensor)]
         parts = [part for storage in storages for part in storage.parts]
         with ORDER:
             if self._followers is not None:
                 self._followers.run(end_inference, [[storage.remote for storage in storages if storage.remote]])
-            for steps in self.all_steps():
-                steps.end_inference([*outputs, *parts])
+            for each in self.all_steps():
+                each.end_inference([*outputs, *parts])
         is_ready = type(output) is DeferredTensor and output.deferred_cell.is_settled and not output.requires_grad
         return settled(output).detach() if is_ready else output
 
-    def _is_left_alone(self, module: nn.Module, trains: bool, shapes: Shapes) -> bool:
-        stepped = self._optimizers.values()
+    @property
+    def _is_measuring(self) -> bool:
+        """On several devices a gather cannot be put off, and a recorded step would hold all the weights."""
+        return self.offloading.paged is not None and not self.offloading.paged.shards.can_be_read_later
+
+    def _measured(self, forward: Callable[[], Any], module: nn.Module, call: ModelCall, steps: Steps) -> Any:
+        """Run a step as it is, with no page on the card. Its peak then says how many there is room for."""
+        with ORDER:
+            if not self._calls:
+                steps.room.start_measuring()
+            self._calls[weakref.ref(module), call] = steps.held_now()
+        output = forward()
+        if all(each.trainable is None for _, each in self._calls):
+            self._end_measuring(steps, has_backward=False)
+        return output
+
+    def _end_measuring(self, steps: Steps, *, has_backward: bool) -> None:
+        with ORDER:
+            peak = steps.room.end_measuring()
+            self.step_ended(steps, Choice(steps.room.budget, peak, peak), has_backward)
+
+    def _is_left_alone(self, module: nn.Module, call: ModelCall, steps: Steps) -> bool:
+        if self._has_helped or self._calls:
+            return False
+        if call.trainable is None:
+            growth = _MOST_GROWTH if self.offloading.paged is None else _MOST_GROWTH_BESIDE_PAGES
+            if (bound := min(self._known.bounds(module, call, growth), default=None)) is None:
+                return False
+            if (needed := steps.held_now() + int(bound)) <= steps.room.aim:
+                steps.room.make_room(needed)
+            return needed <= steps.room.aim
         is_steady = self._passes >= _MOST_PASSES or (
             self._passes >= _STEPS
-            and min(stepped, default=0) >= _STEPS
-            and not any(each.room.future_state for each in self._steps.values())
+            and min(self._optimizers.values(), default=0) >= _STEPS
+            and not any(each.room.needs.future_state_bytes for each in self._steps.values())
         )
-        if self._has_helped or self._calls or not shapes or (trains and not is_steady):
+        if not is_steady or next(self._known.bounds(module, call, 1), None) is None:
             return False
-        if not any(
-            known_trains >= trains and _is_within(shapes, known[: len(known) - (known_trains > trains)])
-            for known_trains, known in self._fitting.get(module, ())
-        ):
-            return False
+        if self.offloading.paged is not None:  # pages give way to whatever the script holds
+            return True
         if (grown := self._has_outgrown()) is not None:
             self._has_helped = True
             self._tell(outcome.outgrown(grown, user_line()))
             return False
-        if trains:
-            self._eager.close()
+        self._eager.close()
         return True
 
     def _has_outgrown(self) -> int | None:
@@ -291,25 +315,22 @@ class Fitter:
             self._optimizers[optimizer] = count = self._optimizers.get(optimizer, 0) + 1
             for steps in self._steps.values():
                 steps.room.look_again(surely=count <= _STEPS)
-                if not self._has_told_peak and (peak := steps.room.peak_over_budget()) is not None:
-                    self._has_told_peak = True
-                    self._tell(outcome.exceeded(peak, steps.room.budget))
+                if self._is_measuring and self._calls and steps.room.paged is not None:
+                    self._end_measuring(steps, has_backward=True)
 
     def step_ended(self, steps: Steps, choice: Choice, has_backward: bool) -> None:
         self._passes += has_backward
         steps.room.look_again(surely=has_backward and self._passes <= _STEPS)
         calls, self._calls = self._calls, {}
         self._has_helped |= choice.has_remedies and has_backward
-        for reference, trains, shapes in () if choice.has_remedies else calls:
-            if (module := reference()) is not None and (trains, shapes) not in (
-                known := self._fitting.setdefault(module, [])
-            ):
-                known[:] = [*known[-_MOST_SHAPES:], (trains, shapes)]
+        for (reference, call), held in () if choice.has_remedies else calls.items():
+            if (module := reference()) is not None:
+                self._known.add(module, call, max(choice.plain_peak_bytes - held, 0))
         if self.choice is None or choice.plain_peak_bytes >= self.choice.plain_peak_bytes:
             self.choice = choice
         told = self._told
         if told is None:
-            is_news = has_backward or choice.has_remedies
+            is_news = (has_backward and self.offloading.paged is None) or choice.has_remedies
         else:
             has_grown = choice.plain_peak_bytes > _GROWTH_TOLD * told.plain_peak_bytes
             is_news = choice.has_remedies and (has_grown or not told.has_remedies)
@@ -320,16 +341,38 @@ class Fitter:
     def refuse(self, steps: Steps, choice: Choice) -> NoReturn:
         self.choice, room = choice, steps.room
         self._calls = {}
-        raise DoesNotFit(outcome.refusal(choice, room.lasting_bytes, is_cpu=room.card.is_cpu, asked=self.fit.memory))
+        raise DoesNotFit(
+            outcome.refusal(choice, room.needs.lasting_bytes, is_cpu=room.card.is_cpu, asked=self.fit.memory)
+        )
 
 
-def fitting(fit: Fit | None, ranks: int = 1) -> AbstractContextManager[object]:
-    """For a whole script. `ranks` share this machine."""
-    return nullcontext() if fit is None else Fitter(fit, ranks=ranks).active()
+@contextmanager
+def fitting(fit: Fit | None, ranks: int = 1, *, budget: int | None = None) -> Iterator[None]:
+    """For a whole script. `ranks` share this machine. With no `fit`, it only says if the script passes a `budget`."""
+    with ExitStack() as stack:
+        fitter = None if fit is None else Fitter(fit, ranks=ranks)
+        if (budget := budget if fit is None else fit.memory) is not None:
+            stack.enter_context((watch := BudgetWatch(budget, tell, is_whole_script=True)).active())
+            if fitter is not None:
+                fitter.after_inference = watch.check
+        if fitter is not None:
+            stack.enter_context(fitter.active())
+        yield
 
 
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+def _peaks(steps: Steps) -> tuple[int, int]:
+    return steps.tally.peak, steps.tally.plain_peak
+
+
+def _device_of(module: nn.Module, arguments: Any) -> torch.device | None:
+    """Where a call's work is. A module with no weights, such as a loss, works where its arguments are."""
+    first = next(module.parameters(), None)
+    tensors: Iterable[Any] = module.parameters() if first is not None else _torch.tree_leaves(arguments)
+    devices = (each.device for each in tensors if isinstance(each, Tensor))
+    if (device := next(devices, None)) is not None and device.type == "cpu" and torch.cuda.is_available():
+        # What has no weights and stays on the CPU, such as an image's transform, is no part of the card's budget.
+        device = next((each for each in devices if each.type == "cuda"), None if first is None else device)
+    return device if device is not None and device.type in ("cpu", "cuda") else None
 
 
 def _traced_as_plain(dynamo: object) -> Iterator[AbstractContextManager[None]]:
@@ -337,22 +380,5 @@ def _traced_as_plain(dynamo: object) -> Iterator[AbstractContextManager[None]]:
     from abreast._torch import compiling
 
     compiling.trace_through(__file__)
-    compiling.never_trace_within([_Entry.__torch_dispatch__.__code__])
+    compiling.never_trace_within([Entry.__torch_dispatch__.__code__])
     yield compiling.traced_as_plain([DeferredTensor], lambda tensor: tensor.deferred_cell)
-
-
-def _shapes_in(value: Any, depth: int = 4) -> Iterator[tuple[int, ...]]:
-    if isinstance(value, Tensor):
-        yield (value.numel(),) if value.is_nested else tuple(value.shape)
-    elif type(value) is int:  # it may be a length
-        yield (value,)
-    elif depth and not isinstance(value, nn.Module | str | bytes | type):
-        items = value.values() if isinstance(value, Mapping) else value if isinstance(value, Sequence) else None
-        for each in getattr(value, "__dict__", {}).values() if items is None else items:
-            yield from _shapes_in(each, depth - 1)
-
-
-def _is_within(shapes: Shapes, known: Shapes) -> bool:
-    if list(map(len, shapes)) != list(map(len, known)):
-        return False
-    return all(a <= b for shape, most in zip(shapes, known, strict=True) for a, b in zip(shape, most, strict=True))

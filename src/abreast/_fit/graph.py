@@ -1,6 +1,5 @@
 """One device's recorded calls, and running those that something needs."""
 
-import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
@@ -14,10 +13,12 @@ from abreast._base.simulated import seeing_cards
 from abreast._fit.memory_accounting import MemoryAccount
 from abreast._fit.schedule_execution import execute
 from abreast._fit.search import Search, Way
+from abreast._fit.sharded_roots import ShardedRoots
 from abreast._fit.step_tally import StepTally
 from abreast._fit.tasks import BLANK, Kernel, Schedule, Task, TaskList, plainly, scratch_for
 from abreast._fit.values import Cell, Node, Value, can_snapshot, is_lendable, snapshot
 from abreast._fit.work import Work
+from abreast._split.shard.sharded_tensor import ShardedTensor
 from abreast._torch import deferring, modes
 
 _MOST_SCHEDULES = 512
@@ -25,13 +26,6 @@ _MOST_WAYS = 3
 _SLOW_TO_SEARCH = 1000  # recorded calls
 _MORE_ROOM = 1.1  # times what a schedule was made for, at which a cheaper one is looked for
 _SPARE = 1 / 32  # of the room, for what the script allocates by itself
-
-
-class _ThreadState(threading.local):
-    is_computing = False  # and so must record nothing
-
-
-thread = _ThreadState()
 
 
 class NoRoom(Exception):
@@ -118,6 +112,7 @@ class Graph:
         self._holding: weakref.WeakSet[Value] = weakref.WeakSet()  # some memory
         self._roots: weakref.WeakValueDictionary[int, Value] = weakref.WeakValueDictionary()  # by address
         self._lent: weakref.WeakSet[Value] = weakref.WeakSet()  # that lie in a weight's own memory
+        self._sharded = ShardedRoots()
         self._failed: weakref.WeakSet[Node] = weakref.WeakSet()
         self._schedules: OrderedDict[Hashable, tuple[Schedule, int, int]] = OrderedDict()
         self._ways: dict[int, list[Way]] = {}
@@ -147,7 +142,9 @@ class Graph:
         return self.room.is_traced or not tensor.numel() or can_snapshot(tensor) or is_lendable(tensor)
 
     def root(self, tensor: Tensor) -> Value:
-        """What a plain tensor's storage holds now."""
+        """What a plain or sharded tensor's storage holds now."""
+        if isinstance(tensor, ShardedTensor):
+            return self._sharded.root(tensor)
         if self.room.is_traced or not can_snapshot(tensor):
             value = self.holding(tensor.as_strided((0,), (1,), 0))
             if not self.room.is_traced:
@@ -175,27 +172,26 @@ class Graph:
     def held_bytes(self) -> int:
         return self.room.in_use(self._holding)
 
+    def held_now(self) -> int:
+        """Unlike `held_bytes`, with what the script has made since its tensors were last counted."""
+        unseen = self.room.unseen_bytes()  # first, since it may ask for a new count
+        return self.held_bytes() + unseen
+
     def is_large(self, nbytes: int) -> bool:
         if not self.room.budget:
             self.held_bytes()
         return nbytes > self.room.aim * _SPARE
 
     def root_bytes(self) -> int:
-        return sum(
-            {
-                _torch.address_of(each.memory): each.nbytes for each in self._roots.values() if each.memory is not None
-            }.values()
-        )
+        sizes = {
+            _torch.address_of(each.memory): each.nbytes for each in self._roots.values() if each.memory is not None
+        }
+        return sum(sizes.values()) + self._sharded.nbytes
 
     def compute(self, required: Sequence[Value], spare: int = 0) -> None:
         """Raises NoRoom. `spare` bytes are left free afterwards, if they can be."""
-        was_computing = thread.is_computing
-        try:
-            thread.is_computing = True
-            with ORDER, deferring.as_in_a_kernel():
-                seeing_cards(self._compute)(required, spare)
-        finally:
-            thread.is_computing = was_computing
+        with ORDER, deferring.as_in_a_kernel():
+            seeing_cards(self._compute)(required, spare)
 
     def _compute(self, required: Sequence[Value], spare: int) -> None:
         live = self.live_values()
@@ -212,6 +208,7 @@ class Graph:
             schedule, plain_peak = self._schedule(numbered, fixed, spare)
         self.tally.add(schedule, fixed, plain_peak)
         self.room.expect(fixed + plain_peak)
+        self.room.make_room(fixed + schedule.peak)
         self._run(numbered, schedule)
 
     def _drop_all_but(self, values: Iterable[Value | None]) -> None:

@@ -1,7 +1,6 @@
 """How much memory a device has for tensors, and how much of it they hold."""
 
 import ctypes
-import gc
 import os
 import time
 from collections.abc import Iterable
@@ -14,26 +13,28 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from abreast import _torch
-from abreast._base.limits import free_memory, left_under_ulimits, peak_resident_bytes
+from abreast._base.limits import free_memory, left_under_ulimits
 from abreast._base.simulated import Simulated
 from abreast._comm.segments import expand_segments
+from abreast._fit.optimizer_needs import OptimizerNeeds, needs_of
 from abreast._fit.values import Value
 from abreast._ops.costs.allocator import MIB
 from abreast._ops.costs.card_models import Card
+from abreast._split.shard.late_sharded import live_objects
+from abreast._split.shard.paged_shards import PagedShards
 
 _USABLE_ON_CPU, _USABLE_ON_CARDS = 0.97, 0.94  # the rest is for scratch that we do not know of, and for gaps
 _CROWDED = 0.7  # of a card, beyond which its free memory may be in pieces too small to use
 _LIBRARY_BYTES, _THREAD_BYTES = 48 * MIB, 16 * MIB  # what kernels have yet to map for their own code and buffers
+_SPARE_BESIDE_PAGES = 1 / 128
 _SECONDS_PER_SECOND_LOOKING = 100
 _M_MMAP_THRESHOLD = -3
-# The tensors of each weight's size that an optimizer keeps, and that its step makes in passing.
-_STATES = {"Adam": 2, "AdamW": 2, "NAdam": 2, "RAdam": 2, "Adamax": 2, "Adadelta": 2, "Rprop": 2, "RMSprop": 1}
 
 
 class MemoryAccount:
     def __init__(self, device: torch.device, budget: int | None, ranks: int) -> None:
         """`ranks` share this machine's memory."""
-        self.device, self._asked, self._ranks = device, budget, ranks
+        self.device, self._asked, self.ranks = device, budget, ranks
         planned = None if Simulated.current is None else Simulated.current.cards.card_planned
         self.is_traced = planned is not None
         self.card: Card = planned or _card_of(device)
@@ -45,9 +46,11 @@ class MemoryAccount:
         self._found_bytes = 0
         self._next_look = 0.0
         self._first_use = 0
-        self._first_peak = peak_resident_bytes() if self.card.is_cpu else torch.cuda.max_memory_allocated(device)
+        self._resident_at_look = 0
         self._is_due = True
-        self.future_state = self.optimizer_temporaries = self.lasting_bytes = self.weight_bytes = 0
+        self.needs = OptimizerNeeds()  # for the weights that are plain
+        self.paged: PagedShards | None = None
+        self._most_needed = 0
         self.is_expandable = False
 
     @property
@@ -69,14 +72,15 @@ class MemoryAccount:
         self._is_due |= surely or time.monotonic() > self._next_look
 
     def in_use(self, holding: Iterable[Value]) -> int:
-        """With the state that optimizers will make in their first step."""
+        """With the state that optimizers will make in their first step. Pages count for what those in passing take."""
         own = [(value, _torch.address_of(value.memory)) for value in holding if value.memory is not None]
         if self._is_due:
             self._look({address for value, address in own if value.node is not None}, own)
         if not self.card.is_cpu:
-            return torch.cuda.memory_allocated(self.device) + self.future_state
+            for_pages = 0 if self.paged is None else self.paged.working_bytes - self.paged.bytes_on_card
+            return torch.cuda.memory_allocated(self.device) + for_pages + self.needs.future_state_bytes
         others = {at: value.nbytes for value, at in own if value.node is not None or at not in self._found}
-        return self._found_bytes + sum(others.values()) + self.future_state
+        return self._found_bytes + sum(others.values()) + self.needs.future_state_bytes
 
     def growth(self) -> int:
         """Of the memory that is really in use, since the first time that this was asked. Graphs count too."""
@@ -86,12 +90,31 @@ class MemoryAccount:
         self._first_use = self._first_use or now
         return max(int(now - self._first_use - _LIBRARY_BYTES * self.card.is_cpu), 0)
 
-    def peak_over_budget(self) -> int | None:
-        """On the CPU it is known only for the whole process, and so only where the budget is for that."""
-        if self.is_traced or not self.budget or (self.card.is_cpu and not (self._asked and self.process_bytes)):
-            return None
-        peak = peak_resident_bytes() if self.card.is_cpu else torch.cuda.max_memory_allocated(self.device)
-        return peak if peak > max(self.budget, self._first_peak) else None
+    def unseen_bytes(self) -> int:
+        """By how much the process has grown since a look last counted the CPU's tensors. Much calls for another."""
+        if self.is_traced or not self.card.is_cpu or self._is_due:
+            return 0
+        grown = psutil.Process().memory_info().rss - self._resident_at_look
+        self._is_due = abs(grown) > max(self.aim - self._found_bytes, self.aim / 8) / 2
+        return 0 if self._is_due else max(int(grown), 0)
+
+    def make_room(self, nbytes: int) -> None:
+        """Before what is in use grows to this. Pages may then take all that no step has needed."""
+        if self.paged is not None and nbytes > self._most_needed:
+            self._most_needed = nbytes
+            self.paged.resize(int(self.aim * (1 - _SPARE_BESIDE_PAGES)) - nbytes)
+
+    def start_measuring(self) -> None:
+        """Take all pages off the card, so that its next peak is what everything else needs."""
+        assert self.paged is not None
+        self.paged.resize(0)
+        torch.cuda.reset_peak_memory_stats(self.device)
+
+    def end_measuring(self) -> int:
+        peak: int = torch.cuda.max_memory_allocated(self.device)
+        needed, self._most_needed = max(peak, self._most_needed), 0
+        self.make_room(needed)
+        return peak
 
     def expect(self, plain_peak: int) -> None:
         if self.card.is_cpu or self.is_expandable or plain_peak < _CROWDED * self.budget:
@@ -101,15 +124,15 @@ class MemoryAccount:
 
     def _look(self, computed: set[int], own: list[tuple[Value, int]]) -> None:
         started = time.monotonic()
-        kinds = (Tensor, Optimizer) if self.card.is_cpu else (Optimizer,)
-        objects = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
-        self._foresee([each for each in objects if isinstance(each, Optimizer)])
+        objects = live_objects(Tensor, Optimizer) if self.card.is_cpu else live_objects(Optimizer)
+        optimizers = [each for each in objects if isinstance(each, Optimizer)]
+        self.needs = needs_of(optimizers, self._plain_bytes, is_cpu=self.card.is_cpu)
         if self.card.is_cpu:
             tensors = [each for each in objects if isinstance(each, Tensor)]
-            self._found = {
-                at: nbytes for at, nbytes in _storages(tensors, self.is_traced).items() if at not in computed
-            }
+            found = storages_of(tensors, is_traced=self.is_traced)
+            self._found = {at: nbytes for at, nbytes in found.items() if at not in computed}
             self._found_bytes = sum(self._found.values())
+            self._resident_at_look = psutil.Process().memory_info().rss
         held = self._found_bytes + sum(value.nbytes for value, address in own if address in computed)
         self.budget = int(min(self._asked or float("inf"), self._capacity(held)))
         self._is_due = False
@@ -117,42 +140,36 @@ class MemoryAccount:
 
     def _capacity(self, held: int) -> float:
         if self.is_traced:
-            return float("inf") if self._asked else self.card.usable_bytes(self._ranks)
+            return float("inf") if self._asked else self.card.usable_bytes(self.ranks)
         if not self.card.is_cpu:
             free, total = torch.cuda.mem_get_info(self.device)
             if Simulated.current is not None:
                 return float("inf") if self._asked else total
             allowed = torch.cuda.get_per_process_memory_fraction(self.device) * total
             return min(free + torch.cuda.memory_reserved(self.device), allowed)
-        slack = _LIBRARY_BYTES + _THREAD_BYTES * torch.get_num_threads()
-        left = [free_memory() / self._ranks, *left_under_ulimits()]
+        slack = library_bytes()
+        left = [free_memory() / self.ranks, *left_under_ulimits()]
         capacity = max(min(left) + held - slack, 0)
         if self._asked and self._has_aim:
-            # An allowance that Python and torch would take most of can only be meant for tensors.
             others = max(psutil.Process().memory_info().rss - held, 0) + slack
-            is_counted = others <= 0.75 * self._asked
+            is_counted = counts_process(self._asked, others)
             self.process_bytes = max(min(self._asked, int(capacity)) - (self._asked - others), 0) * is_counted
         if len(left) > 1 or self.process_bytes:
             return_freed_memory()
         return capacity
 
-    def _foresee(self, optimizers: list[Optimizer]) -> None:
-        self.future_state = self.optimizer_temporaries = self.lasting_bytes = self.weight_bytes = 0
-        for optimizer in optimizers:
-            kind = next((each.__name__ for each in type(optimizer).__mro__ if each.__name__ in _STATES), "")
-            for group in getattr(optimizer, "param_groups", ()):
-                weights = [each for each in group["params"] if each.requires_grad and each.device == self.device]
-                sizes = [each.nbytes for each in weights if not _torch.has_own_dispatch(each) and not each.is_sparse]
-                states = _STATES.get(kind, 0) + sum(
-                    bool(group.get(each)) for each in ("amsgrad", "momentum", "centered")
-                )
-                self.future_state += states * sum(sizes) * (not optimizer.state)
-                self.weight_bytes += sum(sizes)
-                self.lasting_bytes += (2 + states) * sum(sizes)
-                is_foreach = group.get("foreach") or (group.get("foreach") is None and not self.card.is_cpu)
-                passing = 0 if group.get("fused") else sum(sizes) if is_foreach else 3 * max(sizes, default=0)
-                is_bare = not kind and not group.get("weight_decay") and not group.get("nesterov")
-                self.optimizer_temporaries = max(self.optimizer_temporaries, 0 if is_bare else passing)
+    def _plain_bytes(self, weight: Tensor) -> int:
+        is_plain = not _torch.has_own_dispatch(weight) and not weight.is_sparse
+        return weight.nbytes if is_plain and weight.device == self.device else 0
+
+
+def library_bytes() -> int:
+    return _LIBRARY_BYTES + _THREAD_BYTES * torch.get_num_threads()
+
+
+def counts_process(budget: int, other_bytes: int) -> bool:
+    """A budget that Python and torch would take most of can only be meant for tensors."""
+    return other_bytes <= 0.75 * budget
 
 
 def _card_of(device: torch.device) -> Card:
@@ -162,7 +179,7 @@ def _card_of(device: torch.device) -> Card:
     return Card(properties.name, properties.total_memory, (properties.major, properties.minor))
 
 
-def _storages(tensors: list[Tensor], is_traced: bool) -> dict[int, int]:
+def storages_of(tensors: list[Tensor], *, is_traced: bool) -> dict[int, int]:
     """The CPU's allocator keeps no count, so its tensors are found among Python's objects."""
     found = {}
     with _torch.without_subclass_functions():

@@ -2,7 +2,14 @@
 
 from dataclasses import dataclass
 
+from abreast._base.errors import UsageError
 from abreast._base.words import amount
+
+_WAITING = "What does not fit will wait in the host's memory, with the same answer."
+
+
+class DoesNotFit(UsageError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -21,16 +28,23 @@ class Choice:
     shards: bool = False
     tiles: int = 0
     extra_flops_share: float = 0
+    host_bytes: int = 0  # of weights, gradients and optimizer state that wait there, for all devices
+    moved_bytes: int = 0  # of those, between the host and each card in a step
 
     @property
     def has_remedies(self) -> bool:
         counts = self.chunks, self.attention_chunks, self.divided_operators, self.recomputed_bytes, self.offloaded_bytes
-        return any(counts) or self.shards or self.tiles > 0
+        return any(counts) or self.shards or self.tiles > 0 or self.host_bytes > 0
 
 
 def remedies(choice: Choice) -> list[str]:
     found = [
         (choice.shards, "weights, gradients and optimizer state are sharded over the ranks"),
+        (
+            choice.host_bytes,
+            f"{amount(choice.host_bytes)} of weights and their training state wait in the host's memory, and each "
+            f"step moves {amount(choice.moved_bytes)} to a card or from it",
+        ),
         (choice.chunks, f"rows run in {choice.chunks} chunks"),
         (choice.tiles, f"an example runs in {choice.tiles} tiles"),
         (choice.attention_chunks, f"attention holds 1/{choice.attention_chunks} of its scores at a time"),
@@ -65,7 +79,25 @@ def outgrown(nbytes: int, line: object) -> str:
 def exceeded(peak: int, budget: int) -> str:
     return (
         f"the peak has reached {amount(peak)}, which is over the budget of {amount(budget)}. --fit cannot shrink "
-        "what is made outside a model's work, or what the script keeps."
+        "what the script keeps, or the results of operators that it cannot divide. `abreast plan` shows which."
+    )
+
+
+def offloaded(lasting_bytes: int, budget: int, host_bytes: int, *, trains: bool) -> str:
+    what = "weights, gradients and optimizer state" if trains else "the weights"
+    least = f" That is at least {amount(host_bytes)}." * bool(host_bytes)
+    return f"{what} take {amount(lasting_bytes)}, and the budget is {amount(budget)}. {_WAITING}{least}"
+
+
+def offloaded_while_loading(budget: int) -> str:
+    return f"the weights are filling the budget of {amount(budget)}. {_WAITING}"
+
+
+def host_too_small(needed: int, free: int, budget: int) -> str:
+    return (
+        f"the weights and their training state do not fit the budget of {amount(budget)}, and at least "
+        f"{amount(needed)} would have to wait in the host's memory, which has room for {amount(free)}. What would "
+        "help: a machine with more memory; more cards, with `abreast run -n N --fit`; bf16; or 8-bit state."
     )
 
 

@@ -15,7 +15,7 @@ from abreast import _torch
 from abreast._base.caches import MOST_PLANS, RecentlyUsed
 from abreast._base.geometry import Window
 from abreast._base.order import ORDER
-from abreast._base.trees import leaves, mapped
+from abreast._base.trees import leaves, mapped, tensors_in
 from abreast._fit.deferred_tensor import DeferredTensor, computed, rebind, rebind_to_plain, settled, wrap
 from abreast._fit.labels import LIKELIHOODS, is_slight_slice
 from abreast._fit.steps import Steps
@@ -32,6 +32,9 @@ from abreast._ops.rules.losses import MEAN, SUM, reduced_likelihood
 from abreast._ops.rules.notation import named
 from abreast._ops.rules.reductions import HALF_PRECISION
 from abreast._split.layout import Element
+from abreast._split.shard.sharded_tensor import ShardedTensor
+from abreast._split.tally import Reason, Why
+from abreast._split.tensor import values as whole_values
 from abreast._split.wrapper import is_ordinary
 from abreast._torch import modes
 
@@ -59,13 +62,37 @@ _UNFORESEEN = (
 
 
 def dispatch(cls: type, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Any:
+    kwargs = kwargs or {}
     if not all(issubclass(kind, DeferredTensor) or kind is Tensor or kind is torch.nn.Parameter for kind in types):
-        return NotImplemented  # the other's own code will come back with plain tensors, or parts
+        wrappers = filter(_torch.has_own_dispatch, tensors_in([*args, *kwargs.values()]))
+        if not all(isinstance(each, DeferredTensor) or _can_be_gathered_later(each) for each in wrappers):
+            return NotImplemented  # the other's own code will come back with plain tensors, or parts
     with ORDER, _torch.without_subclass_functions():
-        return _dispatch(operator_of(op), args, kwargs or {})
+        return _dispatch(operator_of(op), args, kwargs)
+
+
+def when_computed(tensor: DeferredTensor, then: Callable[[Tensor], None]) -> Callable[[], None] | None:
+    """Have a gradient handed to `then` as soon as it is computed. Returns what computes it at once, unless it is."""
+    cell = _open_cell(tensor)
+    if cell is None or cell.value is None or cell.value.memory is not None or not cell.graph.is_in_backward():
+        then(settled(tensor))
+        return None
+    marker = _record(cell.graph, operator_of(aten.new_empty.default), [tensor, [0]], {})
+    node = marker.deferred_cell.value.node
+    node.then, node.has_effects = then, True
+    return functools.partial(computed, marker)
 
 
 DeferredTensor.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]
+DeferredTensor.when_computed = when_computed  # type: ignore[attr-defined]
+
+
+def is_recordable(tensor: Tensor) -> bool:
+    return is_ordinary(tensor) or _can_be_gathered_later(tensor)
+
+
+def _can_be_gathered_later(tensor: Tensor) -> bool:
+    return isinstance(tensor, ShardedTensor) and tensor.split_storage.shards.can_be_read_later
 
 
 def _dispatch(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -111,7 +138,7 @@ def _spelled(graph: Steps, operator: Operator, args: Sequence[Any], kwargs: Mapp
     if (spelled := spelled_for_tiles(Call(operator, args, kwargs), graph.is_large)) is not NotImplemented:
         return spelled
     if operator.packet in _FACTORIES and not operator.has_out:
-        work = _work(graph, operator, args, kwargs)
+        work = work_of(graph, operator, args, kwargs)
         if work is None:
             return NotImplemented
         made, fill = _blank(graph, work.results[0]), _FACTORIES[operator.packet]
@@ -159,7 +186,7 @@ def _record(graph: Steps, operator: Operator, args: Sequence[Any], kwargs: Mappi
         for name, each in zip(operator.names, args, strict=False)
     ]
     kwargs = {name: mapped(each, Tensor, readable) for name, each in kwargs.items()}
-    if (work := _work(graph, operator, args, kwargs)) is None:
+    if (work := work_of(graph, operator, args, kwargs)) is None:
         return _run_now(operator, args, kwargs, graph)
     row, reads = [*args, *kwargs.values()], []
     for place in work.places:
@@ -225,6 +252,10 @@ def _readable(graph: Steps, tensor: Tensor) -> Tensor:
         if not tensor.deferred_cell.is_settled and tensor.deferred_cell.graph is graph:
             return tensor
         tensor = settled(tensor)
+    if isinstance(tensor, ShardedTensor) and _can_be_gathered_later(tensor):
+        tensor.split_storage.before_use()
+        if tensor.split_storage.memory is not None or tensor.split_layout.is_lazy:  # others may write to that
+            tensor = whole_values(tensor, Why("--fit", Reason.MIXES_ROWS))
     if not is_ordinary(tensor):
         return tensor
     if tensor.is_conj() or tensor.is_neg() or not graph.can_read_later(tensor):
@@ -235,7 +266,7 @@ def _readable(graph: Steps, tensor: Tensor) -> Tensor:
 def _tensor_key(tensor: Tensor) -> Hashable:
     if isinstance(tensor, DeferredTensor):
         return tensor.deferred_view
-    return View.of(tensor) if is_ordinary(tensor) else Tensor
+    return View.of(tensor) if is_recordable(tensor) else Tensor
 
 
 def _cached(operator: Operator, args: Any, kwargs: Mapping[str, Any], extra: Any, make: Callable[[Any], Any]) -> Any:
@@ -244,7 +275,7 @@ def _cached(operator: Operator, args: Any, kwargs: Mapping[str, Any], extra: Any
     return (_described.find(key) or _described.keep(key, (make(description),)))[0]
 
 
-def _work(graph: Steps, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Work | None:
+def work_of(graph: Steps, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Work | None:
     def make(description: Sequence[Any]) -> Work | None:
         views = [each for each in description if isinstance(each, View)]
         is_here = all(view.element.device == graph.device or not view.window.size for view in views)

@@ -66,7 +66,7 @@ class Steps(Graph):
 
     def _give_up(self, least: int, plain_peak: int) -> NoReturn:
         room = self.room
-        least = max(least, room.lasting_bytes + room.optimizer_temporaries)
+        least = max(least, room.needs.lasting_bytes + room.needs.temporary_bytes)
         self.tally = StepTally()
         self._owner.refuse(self, Choice(room.budget, max(plain_peak, least), room.budget_for(least), fits=False))
 
@@ -135,7 +135,7 @@ class Steps(Graph):
         small = [value for value in others if (allowance := allowance - value.nbytes) >= 0]
         tiny = [value for value in small if value.nbytes <= self.room.aim * _SMALL_SHARE**3]
         options = [[*gradients, *small], *[[*gradients, *tiny]] * (len(tiny) < len(small))]
-        self._compute_one_of(options, self.room.optimizer_temporaries)
+        self._compute_one_of(options, self.room.needs.temporary_bytes)
         rest = [each for each in others if each.memory is None] if settles_all and self.tally.is_plain else []
         if rest and self.held_bytes() + 2 * sum(each.nbytes for each in rest) < self.room.aim:
             self._compute_one_of([rest], 0)
@@ -155,12 +155,12 @@ class Steps(Graph):
 
     def _check_optimizer(self) -> None:
         room = self.room
-        if room.future_state:
+        if room.needs.future_state_bytes:
             room.look_again(surely=True)
-        stale = min(self.root_bytes(), room.weight_bytes)
-        needed = self.held_bytes() + room.optimizer_temporaries + stale
+        stale = min(self.root_bytes(), room.needs.weight_bytes)
+        needed = self.held_bytes() + room.needs.temporary_bytes + stale
         self.tally.peak, self.tally.plain_peak = max(self.tally.peak, needed), max(self.tally.plain_peak, needed)
-        if room.future_state and needed > room.budget:
+        if room.needs.future_state_bytes and needed > room.budget:
             self._give_up(needed, self.tally.plain_peak)
 
     def _end(self, *, has_backward: bool) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,10 +16,13 @@ from abreast._base.simulated import Simulated
 from abreast._comm import copies
 from abreast._fit.work import Work
 from abreast._ops.generators import restoring
+from abreast._split.shard.sharded_tensor import ShardedTensor
+from abreast._split.tally import Reason, Why
 from abreast._torch import deferring, modes
 from abreast._torch.settings import current_settings, under
 
 _serials = itertools.count()
+_READING = Why("--fit", Reason.MIXES_ROWS)
 
 
 class Value:
@@ -48,6 +51,7 @@ class Node:
         self.is_gradient = False
         self.has_effects = False  # its first run draws numbers or updates statistics, and so cannot wait
         self.draws: tuple[torch.Generator, Tensor] | None = None  # and the generator's state before
+        self.then: Callable[[Tensor], None] | None = None  # is given the first argument, when it first runs
 
     @property
     def is_fresh(self) -> bool:
@@ -67,7 +71,7 @@ class Node:
                 )
         try:
             with under(self.settings), self._drawing_again():
-                results = work.run(self.row, memories)
+                results = work.run(self.row, list(map(_gathered, memories)))
         except Exception as error:
             error.add_note(f"abreast: this is {work.operator.name} of {self.line}, which --fit ran later.")
             raise
@@ -76,6 +80,8 @@ class Node:
                 None if name in work.operator.maybe_written else each
                 for name, each in zip(work.names, self.row, strict=True)
             ]
+        if self.then is not None and self.is_fresh:
+            self.then(work.views[0].over(memories[0]))
         self.runs += work.fraction
         return results
 
@@ -88,6 +94,13 @@ class Node:
         with restoring(generator) as handle:
             handle.set_state(then)
             yield
+
+
+def _gathered(memory: Tensor) -> Tensor:
+    if not isinstance(memory, ShardedTensor):
+        return memory
+    layout = memory.split_layout
+    return layout.element.view(memory.split_storage.whole(_READING), layout.window)
 
 
 class Cell:

@@ -7,7 +7,9 @@ from typing import TypeVar
 from torch import nn
 
 from abreast._base.simulated import Simulated
+from abreast._base.words import tell
 from abreast._fit.budget import Fit, fit_within
+from abreast._fit.budget_watch import BudgetWatch
 from abreast._fit.fitter import Fitter
 from abreast._run.parallel.owners import members_of
 
@@ -22,12 +24,21 @@ class _Fitted:
     def __init__(self, fit: Fit) -> None:
         self.members: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.fitter = Fitter(fit)
+        self._watching = ExitStack()
         self.fitter.takes = self.members.__contains__
         self._models = 0
         self._patches = ExitStack()
         self._patches.enter_context(self.fitter.active(is_whole_script=False))
+        self._patches.enter_context(self._watching)
         if Simulated.current is not None:
             Simulated.current.until_the_end.callback(self.close)
+
+    def start_over(self, fit: Fit) -> None:
+        self.fitter.start_over(fit)
+        self._watching.close()
+        if fit.memory is not None:
+            self._watching.enter_context((watch := BudgetWatch(fit.memory, tell, is_whole_script=False)).active())
+            self.fitter.after_inference = watch.check
 
     def add(self, model: nn.Module) -> None:
         self.members.update(each for each in members_of(model) if isinstance(each, nn.Module))
@@ -60,6 +71,6 @@ def fit(model: Model, memory: int | str | None = None) -> Model:
         return model
     if fitted is None:
         fitted = _Fitted.current = _Fitted(wanted)
-    fitted.fitter.start_over(wanted)
+    fitted.start_over(wanted)
     fitted.add(model)
     return model

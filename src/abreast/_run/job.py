@@ -49,6 +49,7 @@ class Job:
     shard: bool = False  # each device holds a share of the weights, their gradients and the optimizer's state
     fit: Fit | None = None
     replay: When = "auto"
+    budget: int | None = None  # of each device, where sharding is enough for it and nothing need be fitted
 
     @property
     def ranks(self) -> int:

@@ -58,7 +58,7 @@ def leading(job: Job, crew: Crew | None, meeting: Meeting | None, ending: Ending
         if job.cards:
             stack.enter_context(one_card())
         stack.enter_context(patched(Session, current=session) if crew is None else _splitting(job, session))
-        stack.enter_context(fitting(job.fit, job.counts[0]))
+        stack.enter_context(fitting(job.fit, job.counts[0], budget=job.budget))
         if isinstance(devices, Followers):
             stack.enter_context(sharding(session, devices) if job.shard else saving_gathered())
         stack.enter_context(replaying_all(session, job.replay if job.fit is None else "never"))

@@ -40,7 +40,7 @@ from abreast._split.shortcuts import extension_for
 from abreast._split.storage import RowStorage
 from abreast._split.tally import Reason, Why
 from abreast._split.tensor import SplitTensor, can_be_split, is_in_sample, is_split
-from abreast._split.wrapper import is_ordinary, whole_copy
+from abreast._split.wrapper import WrapperTensor, is_ordinary, whole_copy
 
 if TYPE_CHECKING:
     from abreast._split.session import Session
@@ -139,7 +139,7 @@ def _recurrent(session: "Session", operator: Operator, row: list[Any], kwargs: d
     if not row[0].is_cuda:
         return operator.kernel(*row)
     at, why = operator.names.index("params"), Why(operator.name, Reason.LEAVES_TORCH)
-    row[at] = [whole_copy(each, why) if isinstance(each, SplitTensor) else each for each in row[at]]
+    row[at] = [whole_copy(each, why) if isinstance(each, WrapperTensor) else each for each in row[at]]
     with patched(session.thread, recurrent_weights=row[at]):
         return copies.only_reading(row[at], operator.kernel, *row)
 
@@ -225,7 +225,7 @@ def cut_at(session: "Session", site: Site, x: Tensor, axis: int) -> Tensor:
 
 
 def _obstacle(session: "Session", x: Tensor, weight_use: WeightUse) -> Reason | None:
-    usual = all(isinstance(each, SplitTensor) or is_ordinary(each) for each in (x, weight_use.weight))
+    usual = all(_is_usual(each) for each in (x, weight_use.weight))
     usual = usual and (type(x) is nn.Parameter or can_be_split(type(x))) and not x.is_meta
     # A DataLoader's worker inherits the handlers, and has no part in collectives.
     if not usual or is_traced() or os.getpid() != session.process:
@@ -235,6 +235,10 @@ def _obstacle(session: "Session", x: Tensor, weight_use: WeightUse) -> Reason | 
     if is_weight(x):
         return Reason.NO_WEIGHT
     return None if (weight_use.axes or weight_use.sample_axes) and x.numel() else Reason.ONE_ROW
+
+
+def _is_usual(tensor: Tensor) -> bool:
+    return isinstance(tensor, WrapperTensor) or is_ordinary(tensor)
 
 
 def _cut_like(x: SplitTensor, state: Tensor, axis: int) -> Tensor:

@@ -42,6 +42,7 @@ from abreast._torch.functions import around_apply
 
 if TYPE_CHECKING:
     from abreast._split.batches import Batches
+    from abreast._split.shard.share_storage import Shards
 
 
 class _ThreadState(threading.local):
@@ -64,6 +65,7 @@ class Session:
         self.remote_storages: set[weakref.ref[Storage]] = set()
         self.batches: Batches | None = None  # those that a loader's workers have handed to the followers
         self.replay: object = None  # what `_replay` keeps for it
+        self.shards: Shards | None = None  # set while weights are sharded
         self.side_streams = SideStreams()
         self.gradients = Gradients(devices, self._review_axes)
         self._stepped = SteppedWeights(devices.followers) if devices.followers else None

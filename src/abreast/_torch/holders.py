@@ -84,5 +84,17 @@ def always_hook(kind: Any, hook: Callable[[Any], Any]) -> None:
     kind._backward_hooks = property(stock.__get__, replace)
 
 
+def replace_in_place(tensor: Tensor, kind: type, other: Tensor) -> None:
+    """Make a leaf that C++ does not hold into `other`, of class `kind`. Its attributes, hooks and gradient stay."""
+    gradient, requires_grad, after = tensor.grad, tensor.requires_grad, tensor._post_accumulate_grad_hooks
+    torch._C._swap_tensor_impl(tensor, other)  # type: ignore[attr-defined]
+    tensor.__class__ = kind
+    tensor.requires_grad_(requires_grad)
+    tensor.grad = gradient
+    tensor._backward_hooks = tensor._backward_hooks  # autograd must be told of them again
+    if after is not None:
+        tensor._post_accumulate_grad_hooks = after
+
+
 def clear_hooks(tensor: Tensor) -> None:
     tensor._backward_hooks = None

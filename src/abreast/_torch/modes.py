@@ -49,6 +49,38 @@ def operator_mode(mode: OperatorMode) -> Iterator[None]:
 
 
 @contextmanager
+def suspended(mode: OperatorMode) -> Iterator[None]:
+    """Take a mode off this thread's stack, if it is there, and then put it back beneath any that are above it."""
+    stack = _get_current_dispatch_mode_stack()
+    if mode not in stack:
+        yield
+        return
+    depth = stack.index(mode)
+    _restack(lambda modes: modes.remove(mode))
+    try:
+        yield
+    finally:
+        _restack(lambda modes: modes.insert(depth, mode))
+
+
+@contextmanager
+def lasting_mode(mode: OperatorMode) -> Iterator[None]:
+    """Unlike `operator_mode`, it may end while the script has a mode of its own on, or while it is `suspended`."""
+    _C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        _restack(lambda modes: modes.remove(mode) if mode in modes else None)
+
+
+def _restack(change: Callable[[list[Any]], None]) -> None:
+    modes = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())][::-1]
+    change(modes)
+    for mode in modes:
+        _C._push_on_torch_dispatch_stack(mode)
+
+
+@contextmanager
 def with_subclass_dispatch() -> Iterator[None]:
     """Undo the guard by which torch's constructors keep subclasses and dispatch modes out."""
     excluding, keys = _C._SetExcludeDispatchKeyGuard, _C.DispatchKey

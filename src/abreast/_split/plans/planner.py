@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
+from abreast._base.trees import tensors_in
 from abreast._ops.arithmetic import is_arithmetic
 from abreast._ops.operators import OWN_NAMESPACES, Call, Operator, aten
 from abreast._ops.rules.attention import BY_QUERIES
@@ -72,6 +73,9 @@ def make_plan(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
 
 def _make_plan(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Planned:
     plan: Plan
+    if any(hasattr(type(each), "as_sharded") for each in tensors_in([*args, *kwargs.values()])):
+        plan = lambda args, kwargs: NotImplemented  # noqa: E731 (it will come back as a sharded tensor)
+        return Planned(plan, plan)
     if (composite := operator.composite_kernel) is not None:  # these arrive whole in inference mode
         plan = functools.partial(_spelled_out, composite)
         return Planned(plan, plan)

@@ -14,7 +14,7 @@ from abreast import _torch
 from abreast._base.order import ORDER
 from abreast._base.patching import patched
 from abreast._split.leaving import SAVING
-from abreast._split.shard.sharded_tensor import ShardedTensor, adopted, is_worth_sharding
+from abreast._split.shard.sharded_tensor import ShardedTensor, adopted, is_worth_sharding, sharded_form
 from abreast._split.shard.share_storage import Shards, ShareStorage
 from abreast._split.tensor import SplitTensor, tensors_within
 from abreast._torch.holders import storage_id
@@ -27,7 +27,8 @@ def saving_whole(shards: Shards, stock: Callable[..., None]) -> Callable[..., No
 
     @functools.wraps(stock)
     def save(obj: object, *args: Any, **kwargs: Any) -> None:
-        storages = {each.split_storage: None for each in tensors_within(obj) if isinstance(each, SplitTensor)}
+        tensors = map(sharded_form, tensors_within(obj))
+        storages = {each.split_storage: None for each in tensors if isinstance(each, SplitTensor)}
         for storage in storages:
             if not isinstance(storage, ShareStorage):
                 storage.whole(SAVING)
@@ -67,7 +68,7 @@ def loading_shares(shards: Shards, stock: Callable[..., None]) -> Callable[..., 
             keys = [key for group in given["param_groups"] for key in group["params"]]
             state = dict(given["state"])
             for key, weight in zip(keys, weights, strict=False):
-                if key in state and isinstance(weight, ShardedTensor):
+                if key in state and isinstance(sharded_form(weight), ShardedTensor):
                     state[key] = _torch.tree_map_only(Tensor, functools.partial(adopt, weight), state[key])
             return {**given, "state": state}
 

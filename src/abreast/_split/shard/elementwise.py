@@ -11,42 +11,18 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._base.geometry import Window, flat, is_dense
+from abreast._comm.followers import Followers
 from abreast._comm.instructions import Remote
 from abreast._ops.operators import Operator, aten, bound, operator_of
-from abreast._ops.rules.pointwise import pointwise, rule_of
+from abreast._split.shard.elementwise_operators import UNSCALE
 from abreast._split.shard.sharded_tensor import ShardedTensor, from_share
 from abreast._split.shard.share_storage import Shards
 from abreast._split.tensor import SplitTensor
 from abreast._split.wrapper import is_ordinary
 
-UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_
-_ON_LISTS = {aten._fused_adam_, aten._fused_adamw_, aten._fused_sgd_, aten._fused_adagrad_, UNSCALE}
-_REDUCING = ("max", "min", "norm", "powsum")
-
 
 class Misfit(Exception):
     """The call's tensors do not lie alike in memory, or it writes to one that is whole."""
-
-
-@functools.cache
-def is_elementwise(operator: Operator) -> bool:
-    if torch.Tag.nondeterministic_seeded in operator.op.tags:  # draws must be those of one device
-        return False
-    return rule_of(operator) is pointwise or (operator.has_out and torch.Tag.pointwise in operator.op.tags)
-
-
-@functools.cache
-def is_elementwise_on_lists(operator: Operator) -> bool:
-    """Whether it applies one such operator to the first items of its lists, then to the second ones, and so on."""
-    name = operator.packet.__name__
-    if not name.startswith("_foreach_"):
-        return operator.packet in _ON_LISTS
-    name = name.removeprefix("_foreach_").removesuffix("_")
-    single = getattr(aten, name, None)
-    if single is None or name in _REDUCING or operator.has_out:
-        return False
-    overloads = [each for each in single.overloads() if "Tensor" in str(_torch.schema(getattr(single, each)))]
-    return any(is_elementwise(operator_of(getattr(single, overload))) for overload in overloads)
 
 
 def lies_like(tensor: Tensor, window: Window) -> bool:
@@ -126,7 +102,9 @@ def on_lists_of_shares(shards: Shards, operator: Operator, args: Sequence[Any], 
     count = len(sharded) * operator.result_count + (operator.packet is UNSCALE)
     changed, own = [each for each in written if isinstance(each, Remote)], routine.bound([*local, *kwargs.values()])
     remotes, results = shards.followers.run(routine, [[*theirs, *kwargs.values()]], count, changed, own)
-    if operator.packet is UNSCALE:  # only one device may have seen the overflow
+    if operator.packet is UNSCALE and isinstance(
+        shards.followers, Followers
+    ):  # only one device may have seen the overflow
         found = args[1]
         lengths = [found.itemsize] * shards.followers.count
         pieces = shards.followers.all_gather([found.reshape(1).view(torch.uint8)], lengths, remotes[0])

@@ -3,9 +3,11 @@
 So weights are gathered in buckets, ahead of their use, in the order in which they were last asked for.
 """
 
+import math
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -16,12 +18,20 @@ from abreast._comm.followers import Followers
 from abreast._comm.groups import padded, share_length
 from abreast._split import gradients
 from abreast._split.cuda_streams import follow, stream_of
+from abreast._split.shard.no_followers import NoFollowers
+from abreast._split.shard.paging.paged_tensor import on_card, prefetch
 
 if TYPE_CHECKING:
     from abreast._split.shard.share_storage import ShareStorage
 
 COPIES_BYTES = 4 << 20  # of gathered copies that are kept besides the newest, for weights that a loop comes back to
 _ALIGNMENT = 16  # of a share in a bucket, in bytes
+_MOST_PAGES_AHEAD = 32
+
+
+def is_fitted(followers: Followers | NoFollowers) -> bool:
+    """Whether `--fit` is counting what the devices hold."""
+    return isinstance(followers, NoFollowers) or followers.manner is not tuple
 
 
 class Wanted(NamedTuple):
@@ -64,7 +74,7 @@ def _form(length: int, dtype: torch.dtype, devices: int) -> _Form:
 def _packed(device: int, shares: Sequence[Tensor], forms: Sequence[_Form]) -> list[Tensor]:
     """A copy, so that the shares can be written while it travels."""
     pairs = zip(shares, forms, strict=True)
-    return [torch.cat([padded(share.to(dtype), room).view(torch.uint8) for share, (_, dtype, room) in pairs])]
+    return [torch.cat([padded(on_card(share).to(dtype), room).view(torch.uint8) for share, (_, dtype, room) in pairs])]
 
 
 def _unpacked(device: int, joined: Tensor, forms: Sequence[_Form], devices: int) -> list[Tensor]:
@@ -76,8 +86,15 @@ def _unpacked(device: int, joined: Tensor, forms: Sequence[_Form], devices: int)
     return wholes
 
 
+def _prefetch(device: int, shares: Sequence[Tensor]) -> list[Tensor]:
+    prefetch(shares)
+    return []
+
+
 class Gathers:
-    def __init__(self, followers: Followers) -> None:
+    def __init__(self, followers: Followers | NoFollowers) -> None:
+        self.are_paged = False  # the shares, so that the host's link is what a layer would wait for
+        self.most_copies_bytes = math.inf
         self.keeps_copies = False  # until they are written, where there is room for all
         self.wanted_bytes = 0  # by all the gathers of this step
         self.only: set[ShareStorage] | None = None  # if set, no others are gathered ahead
@@ -99,7 +116,9 @@ class Gathers:
         if is_missing:
             self._forget(self._ahead)  # the order has changed
             self._start([wanted])
-        if is_next and self._followers.manner is tuple:  # `--fit` has counted on there being one copy
+        if is_next and self.are_paged:
+            self._fetch_ahead()
+        elif is_next and not is_fitted(self._followers):  # `--fit` has counted on there being one copy
             self._look_ahead()
         if isinstance(found := storage.copies[dtype], Bucket):
             found.arrive()
@@ -114,7 +133,7 @@ class Gathers:
 
     def make_room(self, nbytes: int = COPIES_BYTES, but: "ShareStorage | None" = None) -> None:
         kept = 0 if self.keeps_copies else sum(each.nbytes for each in self._used)
-        while kept and kept + nbytes > COPIES_BYTES:
+        while kept and kept + nbytes > min(COPIES_BYTES, self.most_copies_bytes):
             oldest = self._used.popleft()
             kept -= oldest.nbytes
             if (storage := oldest.storage()) is not None and storage is not but:
@@ -147,6 +166,11 @@ class Gathers:
             seen.add((before, latest))
             before, latest = latest, storage.successors.get((before, latest.dtype))
 
+    def _fetch_ahead(self) -> None:
+        storages = [storage for _, storage in islice(self._expected(), _MOST_PAGES_AHEAD) if storage.arriving is None]
+        shares = [storage.share() for storage in storages]
+        self._followers.run(_prefetch, [[storage.remote for storage in storages]], then=lambda: prefetch(shares))
+
     def _look_ahead(self) -> None:
         bucket: dict[Wanted, None] = {}
         reach = 0
@@ -164,6 +188,12 @@ class Gathers:
 
     def _start(self, wanted: Sequence[Wanted], *, is_ahead: bool = False) -> None:
         alive = [(storage, each.dtype) for each in wanted if (storage := each.storage()) is not None]
+        if isinstance(self._followers, NoFollowers):
+            for storage, dtype in alive:
+                with _torch.beneath_autograd():
+                    storage.copies[dtype] = whole = on_card(storage.share()).to(dtype)
+                storage.stream = stream_of(whole)
+            return
         for device in dict.fromkeys(storage.share().device for storage, _ in alive):
             members = [(storage, dtype) for storage, dtype in alive if storage.share().device == device]
             with _torch.beneath_autograd():

@@ -14,6 +14,7 @@ from abreast import _torch
 from abreast._base.geometry import Window, densified, flat
 from abreast._base.order import ORDER
 from abreast._base.patching import patched
+from abreast._comm.followers import Followers
 from abreast._comm.instructions import Remote
 from abreast._comm.transfers import own_share
 from abreast._split import gradients
@@ -22,6 +23,8 @@ from abreast._split.layout import Element, layout_of
 from abreast._split.plans.routines import Term
 from abreast._split.plans.sums import is_pending
 from abreast._split.shard.elementwise import lies_like
+from abreast._split.shard.gathers import is_fitted
+from abreast._split.shard.no_followers import NoFollowers
 from abreast._split.shard.sharded_tensor import LEAST_ELEMENTS, ShardedTensor, as_sharded, from_share
 from abreast._split.shard.share_storage import Shards, ShareStorage
 from abreast._split.tally import Reason, Why
@@ -77,20 +80,20 @@ class GradientShares:
         shards = self._shards
         with ORDER:
             shards.gathers.make_room()
-            if not is_pending(gradient):
+            if not is_pending(gradient) or isinstance(followers := self._followers, NoFollowers):
                 whole = _in_order(values(gradient, Why("backward", Reason.GRADIENT)), window)
                 return from_share(shards, shards.own_share(whole).clone(), shards.deal(whole), window)
-            storage = self._start(gradient, window)  # type: ignore[arg-type]
+            storage = self._start(followers, gradient, window)  # type: ignore[arg-type]
             is_in_backward = _torch.backward_id() >= 0
             if is_in_backward and self._backward != _torch.backward_id():
                 self._backward = _torch.backward_id()
                 _torch.at_end_of_backward(self._settle)
             # `--fit` has counted on there being no term under way.
-            self._settle(gradients.BUCKET_BYTES if is_in_backward and self._followers.manner is tuple else 0)
+            self._settle(gradients.BUCKET_BYTES if is_in_backward and not is_fitted(followers) else 0)
         return as_sharded(wrap(layout_of(shards.session, window, Element.of(gradient), "shares"), storage))
 
-    def _start(self, gradient: SplitTensor, window: Window) -> ShareStorage:
-        followers, terms, form = self._followers, gradient.split_storage, (Term(gradient.split_layout.window), window)
+    def _start(self, followers: Followers, gradient: SplitTensor, window: Window) -> ShareStorage:
+        terms, form = gradient.split_storage, (Term(gradient.split_layout.window), window)
         follow(terms.stream, terms.parts[0])
         (own,) = _flat_term(0, terms.parts[0], *form)
         sharing = followers.share_sum(own, followers.make(_flat_term, terms.remote, *form))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from abreast._ops.operators import aten
 from abreast._split.shard.elementwise import fills_storage
+from abreast._split.shard.paging.paged_tensor import PagedTensor, each_on_card
 from abreast._split.shard.sharded_tensor import ShardedTensor
 from abreast._split.shard.share_storage import Shards
 
@@ -33,4 +34,7 @@ def norms_of_each(shards: Shards, tensors: Sequence[Any], order: float, dtype: t
 
 
 def _norms_of_shares(device: int, shares: list[Tensor], order: float, dtype: torch.dtype) -> list[Tensor]:
-    return [torch.stack(aten._foreach_norm(shares, order, dtype=dtype)).view(torch.uint8)]
+    is_paged = any(isinstance(each, PagedTensor) for each in shares)
+    lists = ([each] for each in each_on_card(shares)) if is_paged else [shares]
+    norms = [norm for each in lists for norm in aten._foreach_norm(each, order, dtype=dtype)]
+    return [torch.stack(norms).view(torch.uint8)]

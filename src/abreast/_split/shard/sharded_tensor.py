@@ -1,7 +1,7 @@
 """The sharded tensor: a split tensor that holds a share of its elements, and is gathered only while it is in use."""
 
 import copy
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,8 @@ from abreast._split.tally import Reason, Why
 from abreast._split.tensor import SplitTensor, exposed, rebind, values, wrap
 from abreast._split.wrapper import ASSIGNING, whole_copy
 
+T = TypeVar("T")
+
 LEAST_ELEMENTS = 1 << 14  # a smaller weight is not worth a collective at each use
 
 _unsharded_parameter = nn.Parameter.__new__
@@ -29,7 +31,7 @@ class ShardedTensor(SplitTensor):
     # `__torch_dispatch__` is set by the dispatch module, which needs this class.
 
     def _assign(self, data: Tensor) -> None:
-        if not isinstance(data, ShardedTensor):
+        if not isinstance(data := sharded_form(data), ShardedTensor):
             data = adopted(
                 self.split_storage.shards, exposed(data, ASSIGNING) if isinstance(data, SplitTensor) else data
             )
@@ -89,6 +91,11 @@ def _cloned(device: int, share: Tensor) -> list[Tensor]:
 def as_sharded(tensor: SplitTensor) -> ShardedTensor:
     tensor.__class__ = ShardedTensor
     return tensor  # type: ignore[return-value]
+
+
+def sharded_form(tensor: T) -> T | ShardedTensor:
+    """The sharded tensor for which one that was sharded late stands, or else the argument itself."""
+    return tensor.as_sharded() if hasattr(type(tensor), "as_sharded") else tensor  # type: ignore[attr-defined]
 
 
 def is_worth_sharding(tensor: object) -> bool:

@@ -20,14 +20,8 @@ from abreast._split.cuda_graphs import is_captured, run_captured
 from abreast._split.dispatch import plan_for
 from abreast._split.layout import Element, cut_layout
 from abreast._split.plans.views import reshape_in_place
-from abreast._split.shard.elementwise import (
-    Misfit,
-    fills_storage,
-    is_elementwise,
-    is_elementwise_on_lists,
-    on_lists_of_shares,
-    on_shares,
-)
+from abreast._split.shard.elementwise import Misfit, fills_storage, on_lists_of_shares, on_shares
+from abreast._split.shard.elementwise_operators import is_elementwise, is_elementwise_on_lists, item_of
 from abreast._split.shard.norms import norms_of_each
 from abreast._split.shard.sharded_tensor import ShardedTensor, adopted, as_sharded, from_share
 from abreast._split.shard.share_storage import Shards, ShareStorage
@@ -57,12 +51,20 @@ def dispatch(cls: type, op: Any, types: Any, args: Sequence[Any] = (), kwargs: M
         for storage in storages:
             storage.before_use()
         shards = storages[0].shards
+        if len(types) > 1 and any(_goes_first(kind, shards) for kind in types):
+            return NotImplemented
         if shards.followers.are_reachable:
             try:
                 return _without_gathering(shards, operator, args, kwargs)
             except Misfit:
                 pass
         return _gathering(operator, args, kwargs)
+
+
+def _goes_first(kind: type, shards: Shards) -> bool:
+    """A stand-in comes back as a sharded tensor. `--fit` records the call, and reads a weight only when it runs."""
+    is_deferred = getattr(kind, "_stands_for_plain_memory", False)
+    return hasattr(kind, "as_sharded") or (is_deferred and shards.can_be_read_later)
 
 
 def _sharded_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[ShardedTensor]:
@@ -84,7 +86,7 @@ def _without_gathering(shards: Shards, operator: Operator, args: Sequence[Any], 
         return norms_of_each(shards, call.self, call.ord, call.dtype)
     if operator.packet in _REDUCTIONS_OF_LISTS and not operator.has_out and len(call.self) > 1:
         return _item_by_item(operator, args, kwargs)
-    if operator.op in _REDUCTIONS and _reduces_to_a_number(call):
+    if operator.op in _REDUCTIONS and shards.followers.count > 1 and _reduces_to_a_number(call):
         return call.again(self=_as_rows(call.self), **({"dim": [0]} if call.get("dim") else {}))
     if operator.op is aten.new_empty_strided.default and _is_like_self(call):  # autograd stores gradients in one
         storage, window = call.self.split_storage, Window(tuple(call.size), tuple(call.stride))
@@ -101,11 +103,7 @@ def _item_by_item(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, 
     """So that no more than one item of each list is ever gathered."""
     results: list[Tensor] = []
     for at in range(len(args[0])):
-        item = [
-            value[at : at + 1] if isinstance(value, list) or name == "scalars" else value
-            for name, value in zip(operator.names, args, strict=False)
-        ]
-        results += operator.kernel(*item, **kwargs) or []
+        results += operator.kernel(*item_of(operator, args, at), **kwargs) or []
     return results or None
 
 
@@ -148,12 +146,15 @@ def _gathering(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any
         layout, storage = value.split_layout, value.split_storage
         if operator.packet in READS_NO_VALUES:
             return blank_like(value)
+        is_written = name in operator.written or name in operator.maybe_written
+        if is_written:
+            storage.before_write(of_copy=True)
         if storage not in wholes:
             is_overwritten = operator.packet in _OVERWRITING and storage.memory is None and fills_storage(value)
             is_blank = is_overwritten and storage.shards.followers.are_reachable
-            wholes[storage] = storage.share().new_empty(storage.length) if is_blank else storage.whole(why)
+            wholes[storage] = _blank_whole(storage) if is_blank else storage.whole(why)
         view = layout.element.view(wholes[storage], layout.window)
-        if name in operator.written or name in operator.maybe_written:
+        if is_written:
             written.append((value, view))
         # Some kernels work out what their backward needs only if an argument requires a gradient.
         return view.requires_grad_() if value.requires_grad and not view.is_inference() else view
@@ -173,6 +174,10 @@ def _gathering(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any
     if isinstance(result, tuple):
         return tuple(wrappers.get(id(each), each) for each in result)
     return wrappers.get(id(result), result)
+
+
+def _blank_whole(storage: ShareStorage) -> Tensor:
+    return torch.empty(storage.length, dtype=storage.dtype, device=storage.share().device)
 
 
 def _reshaped(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

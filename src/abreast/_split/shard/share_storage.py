@@ -14,6 +14,9 @@ from abreast._comm.groups import share_length
 from abreast._comm.instructions import Remote
 from abreast._split.cuda_streams import follow
 from abreast._split.shard.gathers import Bucket, Gathers, Wanted
+from abreast._split.shard.no_followers import NoFollowers
+from abreast._split.shard.paging.paged_tensor import PagedTensor, bring_up_to_date, paged
+from abreast._split.shard.paging.pager import Pager
 from abreast._split.storage import Storage
 from abreast._split.tally import Why
 from abreast._torch.holders import is_only_holder
@@ -49,11 +52,18 @@ class ShareStorage(Storage):
         self.saved: Tensor | None = None  # every element, in the host's memory, while `torch.save` runs
         self.uses = 0  # by operators, while uncut
         self.is_exposed = False  # somebody may hold a bare pointer to `memory`
+        self.readers: dict[Hashable, Callable[[], None]] = {}  # to be called before it is next written
+
+    def hold(self, share: Tensor, remote: Remote | None) -> None:
+        """Take these as the lead's share and the followers', and page them where that is wanted."""
+        if (pager := self.shards.pager) is not None and not isinstance(share, PagedTensor):
+            share, remote = paged(pager, share), self.shards.followers.make(_paged, self.shards.their_pagers, remote)
+        self.parts, self.remote = [share], remote
 
     def settle(self) -> None:
         if self.arriving is not None:
-            share, self.remote = self.arriving()
-            self.parts, self.arriving = [share], None
+            self.hold(*self.arriving())
+            self.arriving = None
 
     def share(self) -> Tensor:
         self.settle()
@@ -65,15 +75,23 @@ class ShareStorage(Storage):
 
     def outdate(self) -> None:
         """Its shares are being written."""
+        self.before_write()
         self.writes, self.cast_of = self.writes + 1, None
         self.copies.clear()
+
+    def before_write(self, *, of_copy: bool = False) -> None:
+        """Let whatever has put off reading it do so. With one device, a gathered copy may be the share itself."""
+        while self.readers:
+            self.readers.popitem()[1]()
+        if of_copy and self.parts:
+            bring_up_to_date(self.parts[0], for_writing=True)
 
     def followed_by(self, before: Wanted | None, dtype: torch.dtype, wanted: Wanted) -> None:
         if len(self.successors) >= _MOST_SUCCESSORS and (before, dtype) not in self.successors:
             del self.successors[next(iter(self.successors))]
         self.successors[before, dtype] = wanted
 
-    def _source(self) -> "ShareStorage":
+    def source(self) -> "ShareStorage":
         """What is gathered for it."""
         original = self.cast_of and self.cast_of[0]()
         is_current = original and self.cast_of and original.writes == self.cast_of[1] and original.memory is None
@@ -83,28 +101,31 @@ class ShareStorage(Storage):
         with ORDER:
             if self.memory is not None:
                 return self.memory
-            whole = self.shards.gathers.whole(source := self._source(), self.dtype)
+            whole = self.shards.gathers.whole(source := self.source(), self.dtype)
             follow(source.stream, whole)
             return whole
 
     def whole_was_written(self) -> None:
         if self.memory is None:
-            whole = self._source().copies[self.dtype]
+            whole = self.source().copies[self.dtype]
             assert isinstance(whole, Tensor)
             self.take_share_of(whole)
 
     def take_share_of(self, whole: Tensor) -> None:
-        self._source().copies.pop(self.dtype, None)
+        self.source().copies.pop(self.dtype, None)
         self.outdate()
         self.share().copy_(self.shards.own_share(whole))
         self.remote = self.shards.deal(whole)
+        if isinstance(self.share(), PagedTensor):
+            self.remote = self.shards.followers.make(_paged, self.shards.their_pagers, self.remote)
         self.shards.gathers.keep(self, whole)
 
     def expose(self, why: Why) -> Tensor:
         with ORDER:
             if self.memory is None:
+                self.before_write(of_copy=True)
                 whole = self.whole(why)
-                self._source().copies.pop(self.dtype, None)
+                self.source().copies.pop(self.dtype, None)
                 self.outdate()
                 self.memory, self.parts, self.remote = _alone(whole, self.length), [], None
             if not self.is_exposed:
@@ -136,8 +157,12 @@ class ShareStorage(Storage):
     def cut(self) -> None:
         if self.memory is not None:
             with torch.inference_mode(False):
-                self.parts, self.remote = [self.share().clone()], self.followers_shares()
+                self.hold(self.share().clone(), self.followers_shares())
         self.memory, self.is_exposed = None, False
+
+
+def _paged(device: int, pager: Pager, share: Tensor) -> list[Tensor]:
+    return [paged(pager, share)]
 
 
 def _alone(first: Tensor, length: int) -> Tensor:
@@ -148,11 +173,18 @@ def _alone(first: Tensor, length: int) -> Tensor:
 class Shards:
     """What the sharded tensors of one job have in common."""
 
-    def __init__(self, session: "Session", followers: Followers) -> None:
+    def __init__(self, session: "Session", followers: Followers | NoFollowers) -> None:
         self.session = session
         self.followers = followers
         self.uncut: list[weakref.ref[ShareStorage]] = []  # to be tried again at each step
         self.gathers = Gathers(followers)
+        self.pager: Pager | None = None  # set once shares may wait in the host's memory
+        self.their_pagers: Remote | None = None
+
+    @property
+    def can_be_read_later(self) -> bool:
+        """Whether a gather is no collective, so that `--fit` may put it off."""
+        return self.session.devices.count == 1
 
     def own_share(self, whole: Tensor) -> Tensor:
         return whole[: share_length(len(whole), self.followers.count)]
@@ -165,7 +197,7 @@ class Shards:
 
     def holding(self, share: Tensor, remote: Remote, length: int) -> ShareStorage:
         storage = ShareStorage(self, length, share.dtype)
-        storage.parts, storage.remote = [share], remote
+        storage.hold(share, remote)
         return storage
 
     def cut_free(

@@ -120,7 +120,7 @@ def _with_followers(options: argparse.Namespace, program: Program, fit: Fit | No
     from abreast._run import lead, other_node, rendezvous
 
     is_lead, in_all = place is None or place.node == 0, devices * (place.nodes if place else 1)
-    shard = options.shard
+    shard, budget = options.shard, None if fit is None else fit.memory
     if fit is not None and in_all > 1 and is_lead:
         from abreast._tools.plan.memory_advice import chosen_shards
 
@@ -138,7 +138,7 @@ def _with_followers(options: argparse.Namespace, program: Program, fit: Fit | No
     elif crew is None and devices > 1:
         crew = start_crew([devices], 0, cards)
     counts = (devices,) if meeting is None else meeting.counts
-    job = Job(program, counts, cards, options.same_dropout, options.simulate, shard, fit, options.replay)
+    job = Job(program, counts, cards, options.same_dropout, options.simulate, shard, fit, options.replay, budget)
     return _host(program, functools.partial(lead.leading, job, crew, meeting), _out_of_memory_explainer(job))
 
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from abreast._fit.budget import Fit
-from abreast._fit.fitter import DoesNotFit, Fitter
-from abreast._fit.outcome import Choice
+from abreast._fit.fitter import Fitter
+from abreast._fit.outcome import Choice, DoesNotFit
 from abreast._tools.plan.analysis.replay import Budget, peak_of
 from abreast._tools.plan.analysis.study import Study
 from abreast._tools.plan.tracing import rewrites

@@ -1,0 +1,215 @@
+"""Where deferring starts. From there on, whatever is made from a deferred tensor is deferred too.
+
+A call that trains keeps its activations, so it is recorded from its first product, convolution, embedding or norm. All
+other work frees its tensors as it goes, and runs as it is until an operator's result would be large for what is free.
+The script's own tensors are never replaced.
+"""
+
+import math
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from abreast import _torch
+from abreast._base.order import ORDER
+from abreast._base.simulated import seeing_cards
+from abreast._base.trees import leaves, mapped, tensors_in
+from abreast._fit.deferred_tensor import DeferredTensor
+from abreast._fit.recording import is_recordable, record, work_of
+from abreast._fit.steps import Steps
+from abreast._ops.operators import Operator, operator_of
+from abreast._ops.rules.notation import named
+from abreast._split.dispatch import dispatch as split_dispatch
+from abreast._split.session import Session
+from abreast._split.shard.elementwise_operators import is_elementwise
+from abreast._split.shard.late_sharded import LateSharded
+from abreast._split.tensor import SplitTensor
+from abreast._torch import deferring, modes
+
+_ENTRIES = frozenset(
+    named("""
+        convolution mm addmm bmm baddbmm embedding native_layer_norm native_group_norm native_batch_norm
+        cudnn_batch_norm _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
+        _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
+    """)
+)
+# Of the free memory, for a result that is larger than its arguments, and for one that is not. Deferring keeps the
+# arguments alive, so for the second it is a last resort: a cache that is being extended would be there twice.
+_LARGE_IF_GROWN, _LARGE = 1 / 16, 1 / 3
+_LEAST_BYTES = 1 << 12  # of a tensor that is counted
+
+
+class Owner(Protocol):
+    def steps_on(self, device: torch.device) -> Steps: ...
+
+    def lead(self, session: Session | None) -> None: ...
+
+    def recording_parts(self, device_type: str | None) -> AbstractContextManager[None]: ...
+
+
+class Entry(modes.OperatorMode):
+    """Within an operator that runs split, on each device's part."""
+
+    def __init__(self, owner: Owner, device_type: str | None) -> None:
+        super().__init__()
+        self._owner, self._device_type = owner, device_type
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_new = isinstance(op, _torch.OpOverload) and not deferring.thread.is_in_kernel
+        if is_new and not any(issubclass(kind, DeferredTensor) for kind in types):
+            operator = operator_of(op)
+            if operator.composite_kernel is not None:  # in inference mode
+                if not types and op.namespace == "aten":
+                    with modes.operator_mode(self):
+                        return operator.composite_kernel(*args, **kwargs or {})
+            elif not (operator.written or operator.is_view) and self._may_start(operator, args):
+                with _torch.with_function_modes():  # an operator that followers may repeat is run without them
+                    return seeing_cards(self._enter)(operator, types, args, kwargs or {})
+        return op(*args, **kwargs or {})
+
+    def _may_start(self, operator: Operator, args: Sequence[Any]) -> bool:
+        return operator.packet in _ENTRIES
+
+    def _enter(self, operator: Operator, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        tensors = tensors_in(args)
+        if not tensors or tensors[0].device.type != self._device_type or not all(map(is_recordable, tensors)):
+            return operator.op(*args, **kwargs)
+        if _torch.transforms_are_active():
+            return operator.op(*args, **kwargs)
+        with ORDER, _torch.without_subclass_functions():
+            return self._run(self._owner.steps_on(tensors[0].device), operator, args, kwargs)
+
+    def _run(self, steps: Steps, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return record(steps, operator, args, kwargs)
+
+
+class CallEntry(Entry):
+    """Within a model's call."""
+
+    def __init__(self, owner: Owner, steps: Steps) -> None:
+        super().__init__(owner, steps.device.type)
+        self.peak_bytes = self._held_bytes = steps.held_now()  # with what has not been deferred
+        self._sizes: dict[weakref.ref[Any], int] = {}  # of the storages that it has met
+        self._freed: list[weakref.ref[Any]] = []
+
+    def _may_start(self, operator: Operator, args: Sequence[Any]) -> bool:
+        return not operator.moves_no_data
+
+    def _enter(self, operator: Operator, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        args = mapped(list(args), LateSharded, LateSharded.as_sharded) if types else args
+        split = next((each for each in args if isinstance(each, SplitTensor) and not is_recordable(each)), None)
+        if split is None or operator.packet not in _ENTRIES:
+            return super()._enter(operator, types, args, kwargs)
+        self._owner.lead(split.split_layout.session)
+        with self._owner.recording_parts(self._device_type):
+            return split_dispatch(SplitTensor, operator.op, types, args, kwargs)
+
+    def _run(self, steps: Steps, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        is_entry, tensors = operator.packet in _ENTRIES, tensors_in(args)
+        # A whole tensor would have to be computed as soon as a follower needed it.
+        if is_entry and torch.is_grad_enabled() and (Session.current is None or Session.current.devices.count == 1):
+            return record(steps, operator, args, kwargs)
+        while self._freed:
+            self._held_bytes -= self._sizes.pop(self._freed.pop())
+        free, nbytes = steps.room.aim - self._held_bytes, _most_bytes(operator, args)
+        if nbytes > free * _LARGE_IF_GROWN * _LARGE_IF_GROWN:
+            nbytes, is_large = _foreseen(steps, operator, args, kwargs, free, is_entry=is_entry)
+            if is_large:
+                return record(steps, operator, args, kwargs)
+            self._note_peak(steps, self._held_bytes + nbytes)
+        self._meet(tensors)
+        result = operator.op(*args, **kwargs)
+        self._held_bytes += self._meet(tensors_in([result]))
+        self._note_peak(steps, self._held_bytes)
+        return result
+
+    def _meet(self, tensors: Sequence[Tensor]) -> int:
+        """Watch for the end of these tensors' memory. Returns the bytes of that which was not met before."""
+        nbytes = 0
+        for tensor in tensors:
+            storage = _torch.plain_storage(tensor)
+            is_counted = storage is not None and storage.nbytes() >= _LEAST_BYTES
+            if is_counted and tensor.device.type == self._device_type and weakref.ref(storage) not in self._sizes:
+                self._sizes[weakref.ref(storage, self._freed.append)] = size = storage.nbytes()  # type: ignore[union-attr]
+                nbytes += size
+        return nbytes
+
+    def _note_peak(self, steps: Steps, nbytes: int) -> None:
+        if nbytes > self.peak_bytes:
+            self.peak_bytes = nbytes
+            steps.room.make_room(nbytes)
+
+
+class ScriptEntry(Entry):
+    """Outside any model's call, as in a loss or a metric. Only a result that outgrows its arguments is deferred."""
+
+    def __init__(self, owner: Owner, least_bytes: float) -> None:
+        """A result of fewer than `least_bytes` is never looked at."""
+        super().__init__(owner, None)
+        self.least_bytes = least_bytes
+        self._process = os.getpid()
+
+    def _may_start(self, operator: Operator, args: Sequence[Any]) -> bool:
+        if operator.moves_no_data or not (tensors := tensors_in(args)) or any(map(_torch.has_own_dispatch, tensors)):
+            return False
+        if not all(each.layout is torch.strided and not each.is_nested for each in tensors):
+            return False
+        if is_elementwise(operator) and len({each.shape for each in tensors if each.dim()}) < 2:
+            return False
+        return _most_bytes(operator, args) >= self.least_bytes and os.getpid() == self._process
+
+    def _enter(self, operator: Operator, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        self._device_type = "cuda" if torch.cuda.is_available() else "cpu"
+        return operator.op(*args, **kwargs) if is_watched() else super()._enter(operator, types, args, kwargs)
+
+    def _run(self, steps: Steps, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        work = work_of(steps, operator, args, kwargs)
+        made = 0 if work is None else sum(view.layout.extent for view in work.results)
+        if made >= self.least_bytes and made > 2 * _argument_bytes(args):
+            nbytes, is_large = _foreseen(steps, operator, args, kwargs, steps.room.aim - (held := steps.held_now()))
+            if is_large:
+                return record(steps, operator, args, kwargs)
+            steps.room.make_room(held + nbytes)
+        return operator.op(*args, **kwargs)
+
+
+def is_watched() -> bool:
+    """A tracer, a CUDA graph or someone else's dispatch mode must meet each operator once and in its turn."""
+    is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return torch.jit.is_tracing() or _torch.is_faking() or is_capturing or modes.foreign_mode() is not None
+
+
+def _most_bytes(operator: Operator, args: Sequence[Any]) -> float:
+    """A bound on an operator's results, which is quick to find and often far too high."""
+    tensors = tensors_in(args)
+    itemsize = max((each.itemsize for each in tensors), default=1)
+    if is_elementwise(operator) and len({each.shape for each in tensors if each.dim()}) < 2:
+        return max(itemsize, 4) * max((each.numel() for each in tensors), default=0)
+    sizes = [each for each in leaves(list(args)) if type(each) is int and each > 1]
+    return 8.0 * min(math.prod(each.numel() or 1 for each in tensors[:8]) * math.prod(sizes[:8]), 2**62)
+
+
+def _argument_bytes(args: Sequence[Any]) -> int:
+    return sum(min(each.nbytes, modes.storage_of(each).nbytes()) for each in tensors_in(args))
+
+
+def _foreseen(
+    steps: Steps,
+    operator: Operator,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    free: int,
+    *,
+    is_entry: bool = False,
+) -> tuple[int, bool]:
+    """The bytes that a call would take, and whether those are so many that it had better be deferred."""
+    if (work := work_of(steps, operator, args, kwargs)) is None:
+        return 0, False
+    nbytes = work.scratch + sum(view.layout.extent for view in work.results)
+    share = _LARGE_IF_GROWN if is_entry or nbytes > 2 * _argument_bytes(args) else _LARGE
+    return nbytes, nbytes > free * share and (is_entry or work.labelling is not None)

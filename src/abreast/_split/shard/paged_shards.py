@@ -1,0 +1,106 @@
+"""Each device pages its own shares. The lead turns that on for all of them, and says how much they may keep."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from abreast._base.order import ORDER
+from abreast._comm.segments import expand_segments
+from abreast._split.shard.gathers import COPIES_BYTES
+from abreast._split.shard.late_sharded import live_objects
+from abreast._split.shard.paging.paged_tensor import paging, run_queued
+from abreast._split.shard.paging.pager import SLICES_AT_ONCE, Pager
+from abreast._split.shard.sharded_tensor import ShardedTensor
+from abreast._split.shard.share_storage import Shards
+
+
+class PagedShards:
+    def __init__(self, shards: Shards, card: torch.device, limit: int) -> None:
+        """All tensors on a card may take `limit` bytes. Until `resize`, pages take no more than is there already."""
+        self.shards = shards
+        self.trains = False
+        self.step_bytes = 0  # that crossed to the lead's card or from it, in the latest step
+        self._moved_before = 0
+        capacity = min(torch.cuda.memory_allocated(card), limit // 2)
+        with ORDER:
+            self.pager = shards.pager = Pager(card, limit, capacity)
+            shards.their_pagers = shards.followers.make(_new_pager, torch.device("cuda"), limit, capacity)
+            gathers = shards.gathers
+            gathers.are_paged, gathers.keeps_copies, gathers.most_copies_bytes = True, False, self.pager.ahead_bytes
+            for storage in {each.split_storage for each in live_objects(ShardedTensor)}:
+                if storage.shards is shards and storage.parts:
+                    storage.hold(storage.parts[0], storage.remote)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with register_optimizer_step_post_hook(self._after_step):
+            yield
+
+    @property
+    def host_bytes(self) -> int:
+        return self.pager.host_bytes * self.shards.followers.count
+
+    @property
+    def bytes_on_card(self) -> int:
+        """With the pages that are on their way."""
+        return self.pager.kept_bytes + self.pager.link.held_bytes
+
+    @property
+    def working_bytes(self) -> int:
+        """What the pages that pass through may take at once."""
+        pager = self.pager
+        in_forward = max(pager.largest_bytes, min(pager.ahead_bytes, COPIES_BYTES)) + pager.ahead_bytes
+        if not self.trains:
+            return in_forward
+        # Backward also has a gradient that is being taken over, and those that are leaving.
+        in_backward = in_forward + pager.largest_bytes + max(pager.largest_bytes, 2 * pager.ahead_bytes)
+        return max(in_backward, SLICES_AT_ONCE * min(pager.slice_bytes, pager.largest_bytes))
+
+    def resize(self, capacity: int) -> None:
+        self._on_each(_resize, capacity)
+
+    def end_step(self) -> None:
+        moved = self.pager.link.moved_bytes
+        self.step_bytes, self._moved_before = moved - self._moved_before, moved
+
+    def end_inference(self) -> None:
+        self._on_each(_drop_unwanted)
+        if not self.trains:
+            self.end_step()
+
+    def _after_step(self, *_: object) -> None:
+        if self.shards.followers.are_reachable:
+            self._on_each(_run_queued)
+            self.end_step()
+
+    def _on_each(self, routine: Any, *row: Any) -> None:
+        with ORDER:
+            given = [self.shards.their_pagers, *row]
+            self.shards.followers.run(routine, given, then=lambda: routine(0, self.pager, *row))
+
+
+def _new_pager(device: int, kind: torch.device, limit: int, capacity: int) -> list[Any]:
+    expand_segments()
+    return [Pager(torch.empty(0, device=kind).device, limit, capacity)]
+
+
+def _resize(device: int, pager: Pager, capacity: int) -> list[Tensor]:
+    paging(pager.resize)(capacity)
+    return []
+
+
+def _run_queued(device: int, pager: Pager) -> list[Tensor]:
+    run_queued(pager)
+    return []
+
+
+def _drop_unwanted(device: int, pager: Pager) -> list[Tensor]:
+    for queue in list(pager.queues):
+        queue.drop_unwanted()
+        if not queue.operations:
+            del pager.queues[queue]
+    return []
