@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from abreast._base.limits import peak_resident_bytes
+from abreast._base.live_objects import live_objects
 from abreast._base.patching import around, wrapped
 from abreast._fit import outcome
 from abreast._fit.memory_accounting import counts_process, library_bytes, storages_of
-from abreast._split.shard.late_sharded import live_objects
 
 _SECONDS_BETWEEN_CHECKS = 0.5
 

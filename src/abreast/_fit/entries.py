@@ -59,6 +59,10 @@ class Entry(modes.OperatorMode):
         super().__init__()
         self._owner, self._device_type = owner, device_type
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or `torch.cond` and its kin could not learn which weights their branches read
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_new = isinstance(op, _torch.OpOverload) and not deferring.thread.is_in_kernel
         if is_new and not any(issubclass(kind, DeferredTensor) for kind in types):
@@ -142,6 +146,7 @@ class CallEntry(Entry):
     def _note_peak(self, steps: Steps, nbytes: int) -> None:
         if nbytes > self.peak_bytes:
             self.peak_bytes = nbytes
+            steps.room.expect(nbytes)
             steps.room.make_room(nbytes)
 
 

@@ -247,6 +247,8 @@ class Fitter:
                 self._followers.run(end_inference, [[storage.remote for storage in storages if storage.remote]])
             for each in self.all_steps():
                 each.end_inference([*outputs, *parts])
+            if not steps.tally.is_plain:  # results that stay deferred keep the step from ending
+                self._report(steps, steps.tally.choice(steps.room.budget), has_backward=False)
         is_ready = type(output) is DeferredTensor and output.deferred_cell.is_settled and not output.requires_grad
         return settled(output).detach() if is_ready else output
 
@@ -326,6 +328,9 @@ class Fitter:
         for (reference, call), held in () if choice.has_remedies else calls.items():
             if (module := reference()) is not None:
                 self._known.add(module, call, max(choice.plain_peak_bytes - held, 0))
+        self._report(steps, choice, has_backward=has_backward)
+
+    def _report(self, steps: Steps, choice: Choice, *, has_backward: bool) -> None:
         if self.choice is None or choice.plain_peak_bytes >= self.choice.plain_peak_bytes:
             self.choice = choice
         told = self._told

@@ -191,7 +191,13 @@ class Graph:
     def compute(self, required: Sequence[Value], spare: int = 0) -> None:
         """Raises NoRoom. `spare` bytes are left free afterwards, if they can be."""
         with ORDER, deferring.as_in_a_kernel():
-            seeing_cards(self._compute)(required, spare)
+            while True:
+                try:
+                    return seeing_cards(self._compute)(required, spare)  # type: ignore[no-any-return]
+                except torch.OutOfMemoryError:  # a kernel has taken scratch that we do not know of
+                    if not self.room.ran_out():
+                        raise
+                self.tally.is_plain = False  # what the schedule had made is gone
 
     def _compute(self, required: Sequence[Value], spare: int) -> None:
         live = self.live_values()
@@ -256,6 +262,8 @@ class Graph:
             self.tally.ran(nodes[at], work)
             try:
                 return nodes[at].run(work, given)
+            except torch.OutOfMemoryError:
+                raise
             except Exception:
                 self._failed.add(nodes[at])
                 raise

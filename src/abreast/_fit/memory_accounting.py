@@ -14,17 +14,20 @@ from torch.optim import Optimizer
 
 from abreast import _torch
 from abreast._base.limits import free_memory, left_under_ulimits
+from abreast._base.live_objects import live_objects
 from abreast._base.simulated import Simulated
 from abreast._comm.segments import expand_segments
 from abreast._fit.optimizer_needs import OptimizerNeeds, needs_of
 from abreast._fit.values import Value
 from abreast._ops.costs.allocator import MIB
 from abreast._ops.costs.card_models import Card
-from abreast._split.shard.late_sharded import live_objects
 from abreast._split.shard.paged_shards import PagedShards
 
 _USABLE_ON_CPU, _USABLE_ON_CARDS = 0.97, 0.94  # the rest is for scratch that we do not know of, and for gaps
+_AFTER_RUNNING_OUT, _LEAST_USABLE = 0.85, 0.5
+_GAP_BYTES = 40 * MIB
 _CROWDED = 0.7  # of a card, beyond which its free memory may be in pieces too small to use
+_CROWDED_ON_CPU = 0.25
 _LIBRARY_BYTES, _THREAD_BYTES = 48 * MIB, 16 * MIB  # what kernels have yet to map for their own code and buffers
 _SPARE_BESIDE_PAGES = 1 / 128
 _SECONDS_PER_SECOND_LOOKING = 100
@@ -42,6 +45,7 @@ class MemoryAccount:
         self._share = _USABLE_ON_CPU if self.card.is_cpu else _USABLE_ON_CARDS
         self.process_bytes = 0  # beside its tensors, where the budget is large enough to count them
         self._has_aim = True
+        self._counts_gaps = False  # in the CPU's heap, since the limit is on the whole process
         self._found: dict[int, int] = {}  # the bytes at each address, of the tensors that a look found
         self._found_bytes = 0
         self._next_look = 0.0
@@ -55,14 +59,27 @@ class MemoryAccount:
 
     @property
     def limit(self) -> int:
-        return int(self.budget * self._share)
+        return self._usable(self.budget)
 
     @property
     def aim(self) -> int:
-        return int((self.budget - self.process_bytes) * self._share)
+        return self._usable(self.budget - self.process_bytes)
+
+    def _usable(self, budget: int) -> int:
+        return int(min(budget * self._share, budget - self._least_gaps))
+
+    @property
+    def _least_gaps(self) -> int:
+        """A card's allocator takes memory in blocks, which count on a small card."""
+        return 0 if self.card.is_cpu or self.budget < 6 * _GAP_BYTES else _GAP_BYTES
 
     def budget_for(self, nbytes: int) -> int:
-        return int(nbytes / self._share) + 1
+        return max(int(nbytes / self._share), nbytes + self._least_gaps) + 1
+
+    def ran_out(self) -> bool:
+        """Leave more of the budget unused from now on. Returns False if that has been tried often enough."""
+        self._share, self._most_needed = self._share * _AFTER_RUNNING_OUT, 0
+        return self._share > _LEAST_USABLE
 
     def give_up_aim(self) -> None:
         self._has_aim, self.process_bytes = False, 0
@@ -117,10 +134,13 @@ class MemoryAccount:
         return peak
 
     def expect(self, plain_peak: int) -> None:
-        if self.card.is_cpu or self.is_expandable or plain_peak < _CROWDED * self.budget:
-            return
-        self.is_expandable = True
-        expand_segments()
+        """Have the allocator waste less, at some cost in time, if the peak is to be near the budget."""
+        if self._counts_gaps and plain_peak > _CROWDED_ON_CPU * self.aim:
+            self._counts_gaps = False
+            return_freed_memory()
+        elif not self.card.is_cpu and not self.is_expandable and plain_peak >= _CROWDED * self.budget:
+            self.is_expandable = True
+            expand_segments()
 
     def _look(self, computed: set[int], own: list[tuple[Value, int]]) -> None:
         started = time.monotonic()
@@ -154,8 +174,7 @@ class MemoryAccount:
             others = max(psutil.Process().memory_info().rss - held, 0) + slack
             is_counted = counts_process(self._asked, others)
             self.process_bytes = max(min(self._asked, int(capacity)) - (self._asked - others), 0) * is_counted
-        if len(left) > 1 or self.process_bytes:
-            return_freed_memory()
+        self._counts_gaps = len(left) > 1 or self.process_bytes > 0
         return capacity
 
     def _plain_bytes(self, weight: Tensor) -> int:

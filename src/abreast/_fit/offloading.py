@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from abreast._base.limits import free_memory, left_under_ulimits
+from abreast._base.live_objects import live_objects
 from abreast._base.order import ORDER
 from abreast._base.patching import around, wrapped
 from abreast._comm.one_process import OneProcess
@@ -24,7 +25,7 @@ from abreast._fit.memory_accounting import MemoryAccount
 from abreast._fit.optimizer_needs import needs_of
 from abreast._fit.outcome import DoesNotFit
 from abreast._split.session import Session
-from abreast._split.shard.late_sharded import can_be_sharded_late, live_objects, shard_in_place
+from abreast._split.shard.late_sharded import can_be_sharded_late, shard_in_place
 from abreast._split.shard.no_followers import NoFollowers
 from abreast._split.shard.paged_loading import loading_paged
 from abreast._split.shard.paged_shards import PagedShards

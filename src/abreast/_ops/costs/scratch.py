@@ -91,7 +91,7 @@ def _loss_of_logits(call: KernelCall) -> Scratch:
     return Scratch((call["self"].nbytes,) * 2)
 
 
-@_rule("logsumexp")
+@_rule("logsumexp", _ON_CPU)
 def _exponentials(call: KernelCall) -> Scratch:
     return Scratch(passing=(call["self"].nbytes,))
 
@@ -107,14 +107,20 @@ def _converted(call: KernelCall) -> Scratch:
 # Cards
 
 
-@_rule("sum mean", _ON_CARDS)
+# The bytes that a reduction carries along for each result, such as a maximum and its index.
+_CARRIED_BYTES = dict.fromkeys(words("sum mean amax amin prod nansum linalg_vector_norm logsumexp"), 4)
+_CARRIED_BYTES |= dict.fromkeys(words("max min argmax argmin var std var_mean std_mean"), 16)
+
+
+@_rule(" ".join(_CARRIED_BYTES), _ON_CARDS)
 def _reduction(call: KernelCall) -> Scratch:
-    """A sum down long columns, such as a bias's gradient, is shared among blocks that each stage their totals."""
-    x, result = call["self"], call.results[0]
+    """One down long columns, such as a bias's gradient, is shared among blocks that each stage their totals."""
+    x, result, dims = call["self"], call.results[0], (call["dim"],) if type(call["dim"]) is int else call["dim"]
     assert result is not None
-    held = () if x.dtype.is_floating_point else _converted(call).held
+    held = _converted(call).held if call.name in ("sum", "mean") and not x.dtype.is_floating_point else ()
+    held += (x.nbytes,) if call.name == "logsumexp" else ()
     innermost = min(range(len(x.shape)), key=lambda axis: (x.shape[axis] == 1, x.stride[axis]), default=0)
-    if not call["dim"] or not result.numel or innermost in [axis % len(x.shape) for axis in call["dim"]]:
+    if not dims or not x.shape or not result.numel or innermost in [axis % len(x.shape) for axis in dims]:
         return Scratch(held)
     columns, vector = result.numel, math.gcd(result.numel, 4)
     across = min(32, 1 << (columns // vector).bit_length() - 1)
@@ -124,7 +130,7 @@ def _reduction(call: KernelCall) -> Scratch:
     if each < 256 or blocks > most_blocks:
         return Scratch(held)
     shares = max(min(-(-most_blocks // blocks), -(-each // 16)), -(-each // 256))
-    return Scratch(held, (4 * columns * shares * across * vector * (shares > 1),))
+    return Scratch(held, (_CARRIED_BYTES[call.name] * columns * shares * across * vector * (shares > 1),))
 
 
 @_rule("_softmax_backward_data", _ON_CARDS)

@@ -4,7 +4,6 @@ A live tensor cannot take the class of a sharded one, whose instances are larger
 for a sharded tensor in every operator. It stays the same object, and whoever holds it need not be found.
 """
 
-import gc
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -131,7 +130,3 @@ def stand_for(tensor: Tensor, sharded: ShardedTensor) -> None:
     modes.storage_of(sharded).abreast_shares = sharded.split_storage
     kind = LateShardedParameter if isinstance(tensor, nn.Parameter) else LateSharded
     holders.replace_in_place(tensor, kind, wrap(sharded.split_layout, sharded.split_storage, None, sharded))
-
-
-def live_objects(*kinds: type) -> list[Any]:
-    return [each for each in gc.get_objects() if issubclass(type(each), kinds)]

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from abreast._base.live_objects import live_objects
 from abreast._base.order import ORDER
 from abreast._comm.segments import expand_segments
 from abreast._split.shard.gathers import COPIES_BYTES
-from abreast._split.shard.late_sharded import live_objects
 from abreast._split.shard.paging.paged_tensor import paging, run_queued
 from abreast._split.shard.paging.pager import SLICES_AT_ONCE, Pager
 from abreast._split.shard.sharded_tensor import ShardedTensor
