@@ -319,3 +319,14 @@ def test_several_cards(devices):
 
     expected = plainly(training(passes=2, rows=8, clip=lambda each: nn.utils.clip_grad_norm_(each, 0.01)))
     assert_same(within(WEIGHT_BYTES, script, devices())[0], expected)
+
+
+def test_pages_give_way_to_what_the_script_puts_on_the_card_later():
+    def script():
+        model = Model().cuda()
+        with torch.no_grad():
+            before = [loss_of(model).item() for _ in range(2)]
+            data = [torch.zeros(WEIGHT_BYTES // 40).cuda(), torch.ones(WEIGHT_BYTES // 40, device="cuda")]
+            return [*before, loss_of(model).item(), sum(each.sum().item() for each in data)]
+
+    assert_same_within(0.9 * WEIGHT_BYTES, script)

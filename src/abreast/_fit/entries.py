@@ -17,12 +17,12 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._base.order import ORDER
-from abreast._base.simulated import seeing_cards
+from abreast._base.simulated import Simulated, seeing_cards
 from abreast._base.trees import leaves, mapped, tensors_in
 from abreast._fit.deferred_tensor import DeferredTensor
 from abreast._fit.recording import is_recordable, record, work_of
 from abreast._fit.steps import Steps
-from abreast._ops.operators import Operator, operator_of
+from abreast._ops.operators import Call, Operator, operator_of
 from abreast._ops.rules.notation import named
 from abreast._split.dispatch import dispatch as split_dispatch
 from abreast._split.session import Session
@@ -72,23 +72,28 @@ class Entry(modes.OperatorMode):
                     with modes.operator_mode(self):
                         return operator.composite_kernel(*args, **kwargs or {})
             elif not (operator.written or operator.is_view) and self._may_start(operator, args):
-                with _torch.with_function_modes():  # an operator that followers may repeat is run without them
-                    return seeing_cards(self._enter)(operator, types, args, kwargs or {})
+                return self._defer_or_run(operator, types, args, kwargs or {})
         return op(*args, **kwargs or {})
+
+    def _defer_or_run(self, operator: Operator, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        with _torch.with_function_modes():  # an operator that followers may repeat is run without them
+            result = seeing_cards(self._deferred)(operator, types, args, kwargs)
+        return operator.op(*args, **kwargs) if result is NotImplemented else result
 
     def _may_start(self, operator: Operator, args: Sequence[Any]) -> bool:
         return operator.packet in _ENTRIES
 
-    def _enter(self, operator: Operator, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _deferred(self, operator: Operator, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """NotImplemented if the operator is to run at once."""
         tensors = tensors_in(args)
         if not tensors or tensors[0].device.type != self._device_type or not all(map(is_recordable, tensors)):
-            return operator.op(*args, **kwargs)
+            return NotImplemented
         if _torch.transforms_are_active():
-            return operator.op(*args, **kwargs)
+            return NotImplemented
         with ORDER, _torch.without_subclass_functions():
-            return self._run(self._owner.steps_on(tensors[0].device), operator, args, kwargs)
+            return self._recorded(self._owner.steps_on(tensors[0].device), operator, args, kwargs)
 
-    def _run(self, steps: Steps, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _recorded(self, steps: Steps, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return record(steps, operator, args, kwargs)
 
 
@@ -97,6 +102,7 @@ class CallEntry(Entry):
 
     def __init__(self, owner: Owner, steps: Steps) -> None:
         super().__init__(owner, steps.device.type)
+        self._room = steps.room
         self.peak_bytes = self._held_bytes = steps.held_now()  # with what has not been deferred
         self._sizes: dict[weakref.ref[Any], int] = {}  # of the storages that it has met
         self._freed: list[weakref.ref[Any]] = []
@@ -104,33 +110,43 @@ class CallEntry(Entry):
     def _may_start(self, operator: Operator, args: Sequence[Any]) -> bool:
         return not operator.moves_no_data
 
-    def _enter(self, operator: Operator, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _defer_or_run(self, operator: Operator, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        result = super()._defer_or_run(operator, types, args, kwargs)
+        with _torch.with_function_modes():
+            seeing_cards(self._count)(tensors_in(args), tensors_in([result]))
+        return result
+
+    def _deferred(self, operator: Operator, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         args = mapped(list(args), LateSharded, LateSharded.as_sharded) if types else args
         split = next((each for each in args if isinstance(each, SplitTensor) and not is_recordable(each)), None)
         if split is None or operator.packet not in _ENTRIES:
-            return super()._enter(operator, types, args, kwargs)
+            return super()._deferred(operator, types, args, kwargs)
         self._owner.lead(split.split_layout.session)
         with self._owner.recording_parts(self._device_type):
             return split_dispatch(SplitTensor, operator.op, types, args, kwargs)
 
-    def _run(self, steps: Steps, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        is_entry, tensors = operator.packet in _ENTRIES, tensors_in(args)
+    def _recorded(self, steps: Steps, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        is_entry = operator.packet in _ENTRIES
         # A whole tensor would have to be computed as soon as a follower needed it.
         if is_entry and torch.is_grad_enabled() and (Session.current is None or Session.current.devices.count == 1):
             return record(steps, operator, args, kwargs)
-        while self._freed:
-            self._held_bytes -= self._sizes.pop(self._freed.pop())
-        free, nbytes = steps.room.aim - self._held_bytes, _most_bytes(operator, args)
-        if nbytes > free * _LARGE_IF_GROWN * _LARGE_IF_GROWN:
+        free = steps.room.aim - self._held()
+        if _most_bytes(operator, args) > free * _LARGE_IF_GROWN * _LARGE_IF_GROWN:
             nbytes, is_large = _foreseen(steps, operator, args, kwargs, free, is_entry=is_entry)
             if is_large:
                 return record(steps, operator, args, kwargs)
-            self._note_peak(steps, self._held_bytes + nbytes)
-        self._meet(tensors)
-        result = operator.op(*args, **kwargs)
-        self._held_bytes += self._meet(tensors_in([result]))
-        self._note_peak(steps, self._held_bytes)
-        return result
+            self._note_peak(self._held() + nbytes)
+        return NotImplemented
+
+    def _held(self) -> int:
+        while self._freed:
+            self._held_bytes -= self._sizes.pop(self._freed.pop())
+        return self._held_bytes
+
+    def _count(self, arguments: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+        self._meet(arguments)
+        self._held_bytes = self._held() + self._meet(results)
+        self._note_peak(self._held_bytes)
 
     def _meet(self, tensors: Sequence[Tensor]) -> int:
         """Watch for the end of these tensors' memory. Returns the bytes of that which was not met before."""
@@ -143,11 +159,11 @@ class CallEntry(Entry):
                 nbytes += size
         return nbytes
 
-    def _note_peak(self, steps: Steps, nbytes: int) -> None:
+    def _note_peak(self, nbytes: int) -> None:
         if nbytes > self.peak_bytes:
             self.peak_bytes = nbytes
-            steps.room.expect(nbytes)
-            steps.room.make_room(nbytes)
+            self._room.expect(nbytes)
+            self._room.make_room(nbytes)
 
 
 class ScriptEntry(Entry):
@@ -157,7 +173,27 @@ class ScriptEntry(Entry):
         """A result of fewer than `least_bytes` is never looked at."""
         super().__init__(owner, None)
         self.least_bytes = least_bytes
+        self.paged_on: Steps | None = None  # where pages take all the room that nothing else has needed so far
         self._process = os.getpid()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.paged_on is not None and not types and not deferring.thread.is_in_kernel:
+            self._make_room(self.paged_on, op, args, kwargs or {})
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+    def _make_room(self, steps: Steps, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """For a tensor that is made on the card or moved there, and is no larger than its arguments."""
+        if not isinstance(op, _torch.OpOverload) or (operator := operator_of(op)).is_view or operator.written:
+            return
+        tensors, size = tensors_in(args), Call(operator, args, kwargs).get("size")
+        nbytes = sum(each.nbytes for each in tensors if each.layout is torch.strided and not each.is_nested)
+        nbytes = math.prod(size) * (kwargs.get("dtype") or torch.get_default_dtype()).itemsize if size else nbytes
+        if nbytes < self.least_bytes or os.getpid() != self._process:
+            return
+        device = kwargs.get("device") if Simulated.current is None else Simulated.current.cards.destination(None)
+        with ORDER, _torch.with_function_modes():
+            if getattr(device, "type", None) == "cuda" or (device is None and seeing_cards(_is_on_card)(tensors)):
+                steps.room.make_room(steps.held_now() + nbytes)
 
     def _may_start(self, operator: Operator, args: Sequence[Any]) -> bool:
         if operator.moves_no_data or not (tensors := tensors_in(args)) or any(map(_torch.has_own_dispatch, tensors)):
@@ -168,11 +204,11 @@ class ScriptEntry(Entry):
             return False
         return _most_bytes(operator, args) >= self.least_bytes and os.getpid() == self._process
 
-    def _enter(self, operator: Operator, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _deferred(self, operator: Operator, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         self._device_type = "cuda" if torch.cuda.is_available() else "cpu"
-        return operator.op(*args, **kwargs) if is_watched() else super()._enter(operator, types, args, kwargs)
+        return NotImplemented if is_watched() else super()._deferred(operator, types, args, kwargs)
 
-    def _run(self, steps: Steps, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _recorded(self, steps: Steps, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         work = work_of(steps, operator, args, kwargs)
         made = 0 if work is None else sum(view.layout.extent for view in work.results)
         if made >= self.least_bytes and made > 2 * _argument_bytes(args):
@@ -180,7 +216,7 @@ class ScriptEntry(Entry):
             if is_large:
                 return record(steps, operator, args, kwargs)
             steps.room.make_room(held + nbytes)
-        return operator.op(*args, **kwargs)
+        return NotImplemented
 
 
 def is_watched() -> bool:
@@ -199,6 +235,10 @@ def _most_bytes(operator: Operator, args: Sequence[Any]) -> float:
     return 8.0 * min(math.prod(each.numel() or 1 for each in tensors[:8]) * math.prod(sizes[:8]), 2**62)
 
 
+def _is_on_card(tensors: Sequence[Tensor]) -> bool:
+    return any(each.is_cuda for each in tensors)
+
+
 def _argument_bytes(args: Sequence[Any]) -> int:
     return sum(min(each.nbytes, modes.storage_of(each).nbytes()) for each in tensors_in(args))
 
@@ -213,7 +253,7 @@ def _foreseen(
     is_entry: bool = False,
 ) -> tuple[int, bool]:
     """The bytes that a call would take, and whether those are so many that it had better be deferred."""
-    if (work := work_of(steps, operator, args, kwargs)) is None:
+    if kwargs.get("device") is not None or (work := work_of(steps, operator, args, kwargs)) is None:
         return 0, False
     nbytes = work.scratch + sum(view.layout.extent for view in work.results)
     share = _LARGE_IF_GROWN if is_entry or nbytes > 2 * _argument_bytes(args) else _LARGE

@@ -82,6 +82,7 @@ class Fitter:
         self.after_inference: Callable[[], None] = lambda: None
         least_bytes = _LEAST_BYTES_OUTSIDE_CALLS if fit.memory is None else fit.memory * _LEAST_SHARE_OUTSIDE_CALLS
         self._outside_calls = ScriptEntry(self, least_bytes)
+        self.offloading.on_start = lambda card: setattr(self._outside_calls, "paged_on", self.steps_on(card))
 
     @property
     def is_expandable(self) -> bool:

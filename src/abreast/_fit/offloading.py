@@ -7,7 +7,7 @@ called. The weights are then sharded as they stand, and their shares are paged. 
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from abreast._base.limits import free_memory, left_under_ulimits
 from abreast._base.live_objects import live_objects
 from abreast._base.order import ORDER
-from abreast._base.patching import around, wrapped
+from abreast._base.patching import around, patched, wrapped
 from abreast._comm.one_process import OneProcess
 from abreast._fit import outcome
 from abreast._fit.deferred_tensor import DeferredTensor, settled
@@ -46,6 +46,7 @@ class Offloading:
         tell: Callable[[str], None],
     ) -> None:
         self.paged: PagedShards | None = None
+        self.on_start: Callable[[torch.device], None] = lambda card: None
         self._room_on, self._takes, self._tell = room_on, takes, tell
         self._modules: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()  # trainable weights
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -63,7 +64,7 @@ class Offloading:
             wrapped(nn.Module, **moving),
             wrapped(Optimizer, add_param_group=around(self._add_param_group)),
             wrapped(nn.Parameter, __new__=lambda stock: staticmethod(functools.partial(self._new_parameter, stock))),
-            loading_paged(self._before_loading) if is_whole_script else ExitStack(),
+            loading_paged(self._before_loading) if is_whole_script else nullcontext(),
             self._patches,
         ):
             yield
@@ -78,22 +79,25 @@ class Offloading:
 
     def _to(self, stock: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         device, dtype, *_ = modes.parse_to(*args, **kwargs)
-        if device is not None and device.type == "cuda":
-            self._before_moving(module, device, dtype)
-        return stock(module, *args, **kwargs)
+        with self._moving(module, device, dtype) if device is not None and device.type == "cuda" else nullcontext():
+            return stock(module, *args, **kwargs)
 
     def _cuda(self, stock: Callable[..., Any], module: nn.Module, /, device: Any = None) -> Any:
-        self._before_moving(module, "cuda" if device is None else device, None)
-        return stock(module, device)
+        with self._moving(module, "cuda" if device is None else device, None):
+            return stock(module, device)
 
-    def _before_moving(self, module: nn.Module, device: Any, dtype: torch.dtype | None) -> None:
+    def _moving(self, module: nn.Module, device: Any, dtype: torch.dtype | None) -> AbstractContextManager[None]:
         weights = [each for each in module.parameters() if not nn.parameter.is_lazy(each) and each.is_cpu]
         if not weights or not self._takes(module):
-            return
+            return nullcontext()
         self._modules.setdefault(module, 0)
         moving = {id(each): each.numel() * (dtype or each.dtype).itemsize for each in weights}
-        if self._review(torch.empty(0, device=device).device, moving):
-            self._shard(weights)
+        self._review(torch.empty(0, device=device).device, moving)
+        if self.paged is None:
+            return nullcontext()
+        self._shard(weights)
+        pager = self.paged.pager
+        return patched(pager, coming_bytes=pager.kept_bytes + pager.host_bytes + sum(moving.values()))
 
     def _add_param_group(self, stock: Callable[..., None], optimizer: Optimizer, /, param_group: Any) -> None:
         stock(optimizer, param_group)
@@ -115,8 +119,8 @@ class Offloading:
             self._tell(outcome.offloaded_while_loading(room.budget))
         return self.paged
 
-    def _review(self, card: torch.device, moving: Mapping[int, int] = {}, trained: nn.Module | None = None) -> bool:
-        """Start if the weights on a card, with those that are `moving` there, need it. Returns whether it is on."""
+    def _review(self, card: torch.device, moving: Mapping[int, int] = {}, trained: nn.Module | None = None) -> None:
+        """Start if the weights on a card, with those that are `moving` there, need it."""
 
         def size_of(weight: Tensor) -> int:
             is_here = not nn.parameter.is_lazy(weight) and weight.device == card and not weight.is_sparse
@@ -138,7 +142,7 @@ class Offloading:
             if session is not None and session.shards is not None:  # a recorded step holds the gathered weights
                 needed = needed // session.devices.count + weight_bytes
             if needed <= _CROWDED * room.limit:
-                return False
+                return
         holders = 1 if session is None or session.devices.followers is None else session.devices.count
         on_host = max(lasting // holders - room.limit, 0) * min(room.ranks, holders)
         _check_host(room, on_host - sum(moving.values()) - (self.paged.host_bytes if self.paged else 0), on_host)
@@ -150,7 +154,6 @@ class Offloading:
         assert self.paged is not None
         self.paged.trains |= lasting > weight_bytes
         self._shard([each for each in weights.values() if size_of(each) and each.is_cuda])
-        return True
 
     def _start(self, room: MemoryAccount, needed: int) -> None:
         session = Session.current or Session(OneProcess(1))
@@ -162,6 +165,7 @@ class Offloading:
         self.paged = room.paged = PagedShards(shards, room.device, room.limit)
         self.paged.pager.before_host_grows = lambda nbytes: _check_host(room, nbytes, nbytes + room.paged.host_bytes)  # type: ignore[union-attr]
         self._patches.enter_context(self.paged.active())
+        self.on_start(room.device)
         if self._is_whole_script:
             self._shard([each for each in live_objects(nn.Parameter) if type(each) is nn.Parameter and each.is_cuda])
 

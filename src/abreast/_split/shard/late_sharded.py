@@ -22,7 +22,7 @@ from abreast._split.subclasses import pass_for
 from abreast._split.tally import Why
 from abreast._split.tensor import wrap
 from abreast._split.wrapper import WrapperTensor
-from abreast._torch import holders, modes
+from abreast._torch import deferring, holders, modes
 
 
 class LateSharded(WrapperTensor):
@@ -118,7 +118,7 @@ def _is_unheld(tensor: Tensor) -> bool:
 
 def shard_in_place(shards: Shards, tensor: Tensor) -> None:
     """Make a plain tensor sharded. Its old memory is freed, unless some other tensor shares that."""
-    with ORDER, _torch.inference_mode(False):
+    with ORDER, _torch.inference_mode(False), deferring.as_in_a_kernel():
         sharded = adopted(shards, tensor)
         stand_for(tensor, sharded)
         if sharded.is_cuda:  # any other is cut when it is moved there

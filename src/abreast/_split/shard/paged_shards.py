@@ -17,15 +17,17 @@ from abreast._split.shard.paging.pager import SLICES_AT_ONCE, Pager
 from abreast._split.shard.sharded_tensor import ShardedTensor
 from abreast._split.shard.share_storage import Shards
 
+_FIRST_SHARE = 3 / 4  # of the limit, which pages may take until a step has shown what else is needed
+
 
 class PagedShards:
     def __init__(self, shards: Shards, card: torch.device, limit: int) -> None:
-        """All tensors on a card may take `limit` bytes. Until `resize`, pages take no more than is there already."""
+        """All tensors on a card may take `limit` bytes."""
         self.shards = shards
         self.trains = False
         self.step_bytes = 0  # that crossed to the lead's card or from it, in the latest step
         self._moved_before = 0
-        capacity = min(torch.cuda.memory_allocated(card), limit // 2)
+        capacity = int(limit * _FIRST_SHARE) if shards.can_be_read_later else 0
         with ORDER:
             self.pager = shards.pager = Pager(card, limit, capacity)
             shards.their_pagers = shards.followers.make(_new_pager, torch.device("cuda"), limit, capacity)
@@ -37,7 +39,7 @@ class PagedShards:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with register_optimizer_step_post_hook(self._after_step):
+        with register_optimizer_step_post_hook(self.end_step):
             yield
 
     @property
@@ -63,19 +65,19 @@ class PagedShards:
     def resize(self, capacity: int) -> None:
         self._on_each(_resize, capacity)
 
-    def end_step(self) -> None:
+    def _count_step(self) -> None:
         moved = self.pager.link.moved_bytes
         self.step_bytes, self._moved_before = moved - self._moved_before, moved
 
     def end_inference(self) -> None:
         self._on_each(_drop_unwanted)
         if not self.trains:
-            self.end_step()
+            self._count_step()
 
-    def _after_step(self, *_: object) -> None:
+    def end_step(self, *_: object) -> None:
         if self.shards.followers.are_reachable:
             self._on_each(_run_queued)
-            self.end_step()
+            self._count_step()
 
     def _on_each(self, routine: Any, *row: Any) -> None:
         with ORDER:

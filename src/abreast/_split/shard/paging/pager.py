@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from abreast._split.shard.paging.queues import Queue
 
 _MISSES_TO_DISPLACE = 5  # in which a kept page was not used. A step uses a weight up to four times, and its state once.
-_SHARE_AHEAD = 1 / 32  # of the limit, for pages that are fetched ahead
-_SHARE_OF_SLICE = 1 / 128
+_SHARE_AHEAD, _MOST_BYTES_AHEAD = 1 / 32, 1 << 30  # of the limit, for pages that are fetched ahead
+_SHARE_OF_SLICE, _MOST_BYTES_OF_SLICE = 1 / 128, 64 << 20
 SLICES_AT_ONCE = 16  # of Adam's: four tensors arrive, four and a temporary are worked on, and three leave
 
 
@@ -74,9 +74,10 @@ class Pager:
         """All tensors on the card may take `limit` bytes, and the pages that are kept there `capacity`."""
         self.card, self.limit, self.capacity = card, limit, capacity
         self.link = HostLink(card)
-        self.ahead_bytes = int(limit * _SHARE_AHEAD)
-        self.slice_bytes = 1 << max(int(limit * _SHARE_OF_SLICE).bit_length() - 1, 10)
+        self.ahead_bytes = min(int(limit * _SHARE_AHEAD), _MOST_BYTES_AHEAD)
+        self.slice_bytes = min(1 << max(int(limit * _SHARE_OF_SLICE).bit_length() - 1, 10), _MOST_BYTES_OF_SLICE)
         self.largest_bytes = self.most_host_bytes = 0
+        self.coming_bytes = 0  # of all pages, once the model that is being moved to the card has arrived
         self.queues: dict[Queue, None] = {}  # that have yet to run
         self.before_host_grows: Callable[[int], None] = lambda nbytes: None
         self._kept, self._away = _Pages(), _Pages()
@@ -153,10 +154,10 @@ class Pager:
             return self.kept_bytes + page.nbytes <= self.capacity
         if self.kept_bytes + page.nbytes > self.capacity:
             return False
-        if page.host is None:
+        if page.host is None and not self.coming_bytes:
             return True
         # Those that are kept should be spread among the others, whose copies can then run beside their kernels.
-        self._credit += page.nbytes * min(self.capacity / (self.kept_bytes + self.host_bytes), 1)
+        self._credit += page.nbytes * min(self.capacity / max(self.kept_bytes + self.host_bytes, self.coming_bytes), 1)
         is_due = self._credit > 0
         self._credit -= page.nbytes * is_due
         return is_due

@@ -36,7 +36,13 @@ def _fitting(fit: Fit, ranks: int) -> Iterator[Callable[[BaseException | None], 
     def outcome(error: BaseException | None) -> Outcome | None:
         if error is not None and not isinstance(error, DoesNotFit):
             return None
-        return Outcome(fitter.choice, fitter.is_expandable)
+        choice, paged = fitter.choice, fitter.offloading.paged
+        if choice is not None and paged is not None:
+            if paged.pager.queues:  # the trace has ended within an optimizer's step
+                paged.end_step()
+            moved_bytes = paged.step_bytes // ranks  # a traced rank holds the shares of all
+            choice = dataclasses.replace(choice, host_bytes=paged.pager.most_host_bytes, moved_bytes=moved_bytes)
+        return Outcome(choice, fitter.is_expandable)
 
     with fitter.active():
         yield outcome
@@ -62,7 +68,7 @@ def start_fitting(study: Study) -> Callable[[], Fitted | str]:
     budget, peak = study.budget, study.peak
     if peak.fits:
         return lambda: Fitted(Choice(budget.nbytes, peak.allocated, peak.allocated), study.trace, budget)
-    if (shards := with_shards(study)) is not None:
+    if (shards := with_shards(study)) is not None and shards.choice.fits:
         return lambda: shards
     pending = study.start(surroundings=functools.partial(_fitting, Fit(budget.nbytes), budget.ranks))
 

@@ -75,9 +75,9 @@ class MemoryRecorder:
         for expected, tensor in zip(leaves(described.results), leaves(result), strict=False):
             is_new = isinstance(expected, Made | Given) and isinstance(tensor, Tensor)
             is_new = is_new and not hasattr(storage := _storage(tensor), "abreast_life")
-            is_new = is_new and (
-                isinstance(expected, Made) or self.card.is_cpu or hasattr(storage, "abreast_is_hollow")
-            )
+            # An `out=` that has grown has a new storage. The target of a copy may be the host's.
+            has_grown = is_new and hasattr(storage, "abreast_is_hollow") and described.call.name != "copy_"
+            is_new = is_new and (isinstance(expected, Made) or self.card.is_cpu or has_grown)
             makes.append(self._add(storage, expected.layout, site) if is_new else None)
         if not self.card.is_cpu and described.call.name in PRODUCTS:
             self._add_workspaces(described.call, site, phase)
