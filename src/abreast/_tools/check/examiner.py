@@ -30,6 +30,7 @@ from abreast._tools.check.replay.origins import Origins
 from abreast._tools.check.replay.snapshot import Snapshot
 from abreast._tools.check.replay.source_spots import Findings, Spot, finding, frames, some_spot
 from abreast._tools.check.replay.trial import STOCK_FORWARD, Trial, WrapperCall, call_alone
+from abreast._tools.check.replay.turns import KnownWaits
 from abreast._tools.check.wrapper_call import Inquiry, Site
 from abreast._torch import replicas
 
@@ -49,6 +50,7 @@ class Examiner:
         self.lost = LostState(self.findings, self.origins, self.current, self._stack)
         self.if_read = ByIdentity[Finding]()  # a finding for each tensor that must not be read again
         self.on_snapshot: Callable[[Snapshot], object] = lambda snapshot: None  # of the state before a call
+        self.known_waits: KnownWaits = set()
         self.compared = 0  # calls of a wrapper
         self._twins = Twins(self.findings)
         self.on_trial: Callable[[Trial], None] = self._twins.watch

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from abreast._base.frames import is_users
 from abreast._simulator.machine import CannotSimulate
-from abreast._tools.check.causes import from_trials, lost_state
+from abreast._tools.check.causes import from_trials, lost_state, shared_state
+from abreast._tools.check.causes.races import Races
 from abreast._tools.check.findings import Kind
 from abreast._tools.check.replay.argument_repairs import Repair, Way, nodes
 from abreast._tools.check.replay.autograd_walks import nodes_behind
@@ -35,6 +36,7 @@ class Site:
     calls: int = 0
     searched: set[Symptoms] = field(default_factory=set)
     has_checked_gradients: bool = False
+    races: Races = field(default_factory=Races)
 
 
 class Inquiry:
@@ -62,6 +64,9 @@ class Inquiry:
             self._findings.add(*trial.strays)
             self._repair(Repair(Way.INSIDE, (path,)) for path in call.arguments.objects())
             trial = self._run_replicas(site.options)
+        if private := site.races.behind_failure(trial):
+            site.options = site.options._replace(private=(*site.options.private, *private))
+            trial = self._run_replicas(site.options)
         self._run_one_device(trial)
         if any(trial.symptoms) or any(each.is_one_per_replica for each in trial.outputs):
             site.options = site.options._replace(is_traced=True)
@@ -71,7 +76,7 @@ class Inquiry:
             trial = self._search(trial)
         elif not site.has_checked_gradients:
             self._check_gradients(trial)
-        if self._latest is not trial:
+        if site.races.search(trial) or self._latest is not trial:
             trial = self._run(site.options)
         self._report(trial)
         return trial
@@ -209,7 +214,7 @@ class Inquiry:
             return
         self._site.has_checked_gradients = True
         probe = self._run(trial.options._replace(with_gradients=True, is_traced=not has_own_code))
-        self._findings.add(*(in_hooks := list(lost_state.of_shared_objects(probe))))
+        self._findings.add(*(in_hooks := list(shared_state.of_leftovers(probe))))
         if (
             len(probe.gradients) == 2
             and not is_close(probe.gradients[0], probe.gradients[1], 10 * probe.tolerance)
@@ -231,14 +236,14 @@ class Inquiry:
 
     def _report(self, trial: Trial) -> None:
         examiner = self._call.examiner
-        self._findings.add(*trial.strays)
+        self._findings.add(*(each for each in trial.strays if not self._site.races.explains(each)))
         arguments, cards = self._call.arguments, len(self._call.wrapper.device_ids)
         if rows := arguments.rows if trial.is_starved else examiner.loaders.starving_batch(arguments, cards):
             self._findings.add(from_trials.of_short_batch(trial, rows))
         if trial.returned is None:
             self._findings.add(from_trials.of_crash(trial))
             return
-        shared = [*lost_state.of_shared_objects(trial), *lost_state.of_rebound_tensors(trial)]
+        shared = [*shared_state.of_leftovers(trial), *lost_state.of_rebound_tensors(trial)]
         self._findings.add(*shared)
         for argument, found in (*lost_state.of_written_tensors(trial), *lost_state.of_filled_arguments(trial)):
             if argument is None:

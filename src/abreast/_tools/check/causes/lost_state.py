@@ -1,10 +1,7 @@
-"""What `forward` leaves behind: on replicas, which are thrown away, or in objects that all replicas share."""
+"""What `forward` leaves behind on replicas and on their copies of tensors, which are thrown away."""
 
-import dis
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import pairwise
-from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
@@ -15,16 +12,13 @@ from abreast._tools.check.findings import Finding, Kind
 from abreast._tools.check.replay.argument_repairs import nodes
 from abreast._tools.check.replay.closeness import is_close
 from abreast._tools.check.replay.origins import Origins
-from abreast._tools.check.replay.reachable_objects import Globals, Route
-from abreast._tools.check.replay.snapshot import ABSENT, changed_keys, elements, put, reaches
+from abreast._tools.check.replay.snapshot import ABSENT, changed_keys, elements, put
 from abreast._tools.check.replay.source_spots import Findings, Spot, finding, frames
 from abreast._torch import modes, replicas
 
 if TYPE_CHECKING:
     from abreast._tools.check.replay.forward_pass import Current
     from abreast._tools.check.replay.trial import Trial
-
-_ADDING = ("append", "extend", "add", "update", "insert", "setdefault")
 
 
 class Assignment(NamedTuple):
@@ -129,63 +123,6 @@ class LostState:
 
 def _is_saved(module: nn.Module, name: str) -> bool:
     return any(key.partition(".")[0] == name for key in module.state_dict())
-
-
-def of_shared_objects(trial: "Trial") -> Iterator[Finding]:
-    """Replicas write to one and the same list, dict or variable, each with its own shard."""
-    for index, theirs in trial.effects_of_replicas.containers.items():
-        held = trial.call.snapshot.held[index]
-        wanted = trial.effects_alone.containers.get(index, held.before)
-        keys = changed_keys(theirs, wanted)
-        is_by_card = isinstance(held.route.end, dict) and theirs.keys() > wanted.keys()
-        if not is_by_card and not all(is_close(theirs.get(key), wanted.get(key), trial.tolerance) for key in keys):
-            yield _shared(trial, held.route, keys)
-
-
-def _shared(trial: "Trial", route: Route, keys: list[Any]) -> Finding:
-    origins, call = trial.call.examiner.origins, trial.call
-    name = route.text.rpartition(" -> ")[2] if not isinstance(route.end, Globals) else str(keys[0])
-    hooks = [hook for module in call.model.modules() for hook in replicas.hooks_of(module)]
-    writers = [each for each in hooks if any(each is value for value in route.values)]
-    writers = writers or [each for each in hooks if reaches(each, route.end)]
-    for hook in writers:
-        if (spot := origins.registered(hook)) is not None:
-            why = (
-                f"It runs once in each replica, so `{name}` ends up with one shard, or all of them in any order, "
-                "on any card."
-            )
-            fix = "return the tensor from forward, so that it is joined. `abreast run` needs no change here."
-            return finding(Kind.HOOK_SEES_SHARD, spot, name, "this hook sees one shard at a time", why, fix)
-    owner = route.values[0]
-    spot = None
-    if isinstance(route.end, Globals):
-        stores = [
-            each
-            for each in dis.get_instructions(route.end.code)
-            if each.opname == "STORE_GLOBAL" and each.argval in keys
-        ]
-        spot = (
-            Spot(route.end.code, stores[0].offset, stores[0].positions.lineno or 0)
-            if stores and stores[0].positions
-            else None
-        )
-    elif isinstance(owner, nn.Module):
-        attribute = next(
-            (key for key, value in vars(owner).items() if route.values[1:] and value is route.values[1]), keys[0]
-        )
-        spot, name = origins.made(owner, attribute), f"self.{attribute}"
-    elif isinstance(owner, FunctionType):
-        spot = _first_change(owner.__code__, name) or Spot.defining(owner.__code__)
-    why = "Replicas share it and run at the same time, each with its own shard, so it does not end up as on one device."
-    fix = "return the value from forward, and store it in the loop. `abreast run` needs no change here."
-    return finding(Kind.SHARED_STATE, spot or call.spot, name, f"every replica writes to `{name}`", why, fix)
-
-
-def _first_change(code: CodeType, name: str) -> Spot | None:
-    """Where a function adds to the container of this name, or else first uses it."""
-    uses = [pair for pair in pairwise(dis.get_instructions(code)) if pair[0].argval == name and pair[0].positions]
-    load, _ = next((pair for pair in uses if pair[1].argval in _ADDING), uses[0] if uses else (None, None))
-    return None if load is None or load.positions is None else Spot(code, load.offset, load.positions.lineno or 0)
 
 
 def of_filled_arguments(trial: "Trial") -> Iterator[tuple[Tensor, Finding]]:

@@ -14,6 +14,7 @@ from abreast._base.trees import tensors_in
 from abreast._simulator.operator_placement import facts_of
 from abreast._tools.check.replay.closeness import TOLERANCES
 from abreast._tools.check.replay.cross_row_operators import Mixers, Record, outline, results_of
+from abreast._tools.check.replay.replica_trace import ReplicaTrace
 from abreast._tools.check.replay.source_spots import Spot, frames, module_of, user_spot
 from abreast._torch import modes
 
@@ -41,6 +42,7 @@ class Pass:
         self.hooks_tensors: Spot | None = None
         self.detaches: Spot | None = None
         self.error: BaseException | None = None
+        self.trace: ReplicaTrace | None = None
         self.token = object()  # tensors keep this, and must not keep the whole pass alive
         self._forward: FrameType | None = None
         self._name = ""
@@ -54,6 +56,8 @@ class Pass:
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], perform: Callable[..., Any]) -> Any:
         if self.is_in_call:  # from a hook
             return perform(func, args, kwargs)
+        if self.trace is not None:
+            self.trace.before_call()
         self.calls += 1
         self._name, self._drew = name_of(func), False
         if self._name == "__set__" and func.__self__.__name__ == "data" and id(args[0]) in self.trial.call.weights:
@@ -94,6 +98,8 @@ class Pass:
                 # Batch norm's running statistics are a part of its own finding.
                 spot = None if "batch_norm" in self._name else user_spot() or trial.call.spot
                 trial.call.snapshot.before_write(tensor, spot)
+                if self.trace is not None:
+                    self.trace.watcher.note_tensor(tensor)
         if facts.is_random:
             before = trial.draws.count
             result = trial.draws.draw(self.replica, self._name, op, run)

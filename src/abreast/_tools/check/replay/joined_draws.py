@@ -29,6 +29,11 @@ class Draws:
     def count(self) -> int:
         return self._replayed + sum(map(len, self._of_replicas.values()))
 
+    @property
+    def counts(self) -> dict[int, int]:
+        """How many draws each replica has made. A draw's seed depends on how many came before it."""
+        return {replica: len(own) for replica, own in self._of_replicas.items()}
+
     def draw(self, replica: int | None, call: str, op: Any, run: Callable[[], Any]) -> Any:
         if "attention" in op.name():  # on the CPU, these leave dropout to other operators
             return run()

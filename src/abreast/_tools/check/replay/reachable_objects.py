@@ -3,8 +3,8 @@
 import functools
 import sys
 from collections import UserDict, deque
-from collections.abc import Callable, Iterable, Iterator
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 
 from abreast._base.frames import is_users
 
-_MOST_ITEMS = 2000  # a longer container is data, not structure
+MOST_ITEMS = 2000  # a longer container is data, not structure
 _DEEPEST = 10
 
 
@@ -37,10 +37,12 @@ class Globals(NamedTuple):
     code: CodeType
 
 
-def names_in(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(names_in(each) for each in code.co_consts if isinstance(each, CodeType)))
+@functools.lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> frozenset[str]:
+    return frozenset(code.co_names).union(*(names_in(each) for each in code.co_consts if isinstance(each, CodeType)))
 
 
+@functools.lru_cache(maxsize=1024)
 def is_users_class(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return is_users(file, kind.__module__) if file else kind.__module__.partition(".")[0] not in _BUILT_IN
@@ -59,10 +61,50 @@ def is_own_object(value: Any) -> bool:
     return isinstance(value, nn.Module | SimpleNamespace | UserDict) or is_users_class(type(value))
 
 
+@functools.lru_cache(maxsize=1024)
+def slots_of(kind: type) -> tuple[str, ...]:
+    """The attributes that the user's classes among `kind` and its bases keep in `__slots__`."""
+    own = [vars(base) for base in kind.__mro__ if "__slots__" in vars(base) and is_users_class(base)]
+    return tuple(name for each in own for name, value in each.items() if isinstance(value, MemberDescriptorType))
+
+
+def is_users_definition(value: Any) -> bool:
+    """Whether this is a class or a function of the user's, whose attributes are variables like any other."""
+    if isinstance(value, FunctionType):
+        return is_users(value.__code__.co_filename)
+    return isinstance(value, type) and is_users_class(value)
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """What an object, a class or a function holds itself, without what it inherits."""
+    if isinstance(value, type):
+        return {name: each for name, each in vars(value).items() if callable(each) or not name.startswith("__")}
+    slots = {name: getattr(value, name) for name in slots_of(type(value)) if hasattr(value, name)}
+    return {**getattr(value, "__dict__", {}), **slots}
+
+
+def _definitions(value: Any) -> Iterable[tuple[str, Any]]:
+    """The steps from a value to the user's classes and Python modules, and on to what they define."""
+    if isinstance(value, Globals):
+        modules = [(name, value.namespace.get(name)) for name in names_in(value.code)]
+        return [
+            (f" -> {name}", Globals(vars(module), value.code))
+            for name, module in modules
+            if isinstance(module, ModuleType) and is_users(vars(module).get("__file__") or "<frozen>")
+        ]
+    if isinstance(value, staticmethod | classmethod):
+        return [("", value.__func__)]
+    if isinstance(value, property):
+        return [("", value.fget), ("", value.fset)]
+    own = attributes_of(value).items() if is_users_definition(value) else ()
+    kinds = filter(is_users_class, (value if isinstance(value, type) else type(value)).__mro__)
+    return [*((f".{name}", each) for name, each in own), *((f" -> {kind.__name__}", kind) for kind in kinds)]
+
+
 def _children(value: Any, enters: Callable[[Any], bool]) -> Iterable[tuple[str, Any]]:
     if isinstance(value, Globals):
         return [(f" -> {name}", value.namespace[name]) for name in names_in(value.code) if name in value.namespace]
-    if isinstance(value, dict | list | tuple | deque) and len(value) > _MOST_ITEMS:
+    if isinstance(value, dict | list | tuple | deque) and len(value) > MOST_ITEMS:
         return []
     if isinstance(value, dict):
         return [(f"[{key!r}]", each) for key, each in list(value.items())]
@@ -84,22 +126,32 @@ def _children(value: Any, enters: Callable[[Any], bool]) -> Iterable[tuple[str, 
         cells = [(f" -> {name}", cell) for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True)]
         found: list[tuple[str, Any]] = [*cells, ("", value.__defaults__), ("", value.__kwdefaults__)]
         return [*found, ("", Globals(value.__globals__, code))] if is_users(code.co_filename) else found
-    return [(f".{name}", each) for name, each in list(vars(value).items())] if has_attributes(value) else []
+    if has_attributes(value) or slots_of(type(value)):
+        return [(f".{name}", each) for name, each in attributes_of(value).items()]
+    return []
 
 
-def reachable(roots: Iterable[tuple[str, Any]], enters: Callable[[Any], bool]) -> Iterator[Route]:
+def identity_of(value: Any) -> Hashable:
+    """What tells one reachable value from another. `Globals` are made anew each time that they are reached."""
+    return (id(value.namespace), id(value.code)) if isinstance(value, Globals) else id(value)
+
+
+def reachable(
+    roots: Iterable[tuple[str, Any]], enters: Callable[[Any], bool], *, through_definitions: bool = False
+) -> Iterator[Route]:
     """Each value once, by its shortest route. `enters` says which functions and objects to look into."""
     queue = deque(Route((value,), text) for text, value in roots)
-    seen: dict[int, Any] = {}
+    seen: dict[Hashable, Any] = {}
     while queue:
         route = queue.popleft()
-        if id(route.end) in seen:
+        if (identity := identity_of(route.end)) in seen:
             continue
-        seen[id(route.end)] = route.end
+        seen[identity] = route.end
         yield route
         if len(route.values) < _DEEPEST:
+            definitions = _definitions(route.end) if through_definitions else ()
             queue.extend(
                 Route((*route.values, child), route.text + step)
-                for step, child in _children(route.end, enters)
+                for step, child in (*_children(route.end, enters), *definitions)
                 if not isinstance(child, int | float | str | None)
             )

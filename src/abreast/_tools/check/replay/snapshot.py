@@ -11,11 +11,14 @@ from torch import Tensor, nn
 from abreast._tools.check.replay.reachable_objects import (
     Globals,
     Route,
+    attributes_of,
     has_attributes,
     is_own_object,
     is_users_class,
+    is_users_definition,
     names_in,
     reachable,
+    slots_of,
 )
 from abreast._tools.check.replay.source_spots import Spot
 from abreast._torch import modes
@@ -24,7 +27,8 @@ ABSENT: Any = object()
 Contents = dict[Any, Any]
 
 
-def _read(holder: Any) -> Contents | None:
+def contents_of(holder: Any) -> Contents | None:
+    """A shallow copy of what a container, a variable or an object holds. None for any other value."""
     if isinstance(holder, Globals):
         return {name: holder.namespace[name] for name in names_in(holder.code) if name in holder.namespace}
     if isinstance(holder, dict):
@@ -38,10 +42,15 @@ def _read(holder: Any) -> Contents | None:
             return {0: holder.cell_contents}
         except ValueError:
             return {}
-    return dict(vars(holder)) if has_attributes(holder) else None
+    if has_attributes(holder) or slots_of(type(holder)) or is_users_definition(holder):
+        return attributes_of(holder)
+    return None
 
 
-def _write(holder: Any, now: Contents, wanted: Contents) -> None:
+def set_contents(holder: Any, wanted: Contents) -> None:
+    """Make a holder hold again what `contents_of` once gave."""
+    if not (keys := changed_keys(contents_of(holder) or {}, wanted)):
+        return
     if isinstance(holder, list | deque):
         holder.clear()
         holder.extend(wanted.values())
@@ -50,11 +59,18 @@ def _write(holder: Any, now: Contents, wanted: Contents) -> None:
         holder.update(wanted)
     elif isinstance(holder, CellType):
         holder.cell_contents = wanted.get(0)
+    elif isinstance(holder, type) or slots_of(type(holder)):
+        base: Any = type if isinstance(holder, type) else object  # its own `__setattr__` may refuse
+        for key in keys:
+            if key in wanted:
+                base.__setattr__(holder, key, wanted[key])
+            else:
+                base.__delattr__(holder, key)
     else:
         mapping = (
             holder.namespace if isinstance(holder, Globals) else holder if isinstance(holder, dict) else vars(holder)
         )
-        for key in changed_keys(now, wanted):
+        for key in keys:
             put(mapping, key, wanted.get(key, ABSENT))
 
 
@@ -92,7 +108,7 @@ def _model_roots(model: nn.Module) -> Iterator[tuple[str, Any]]:
     for name, module in model.named_modules():
         yield name or "self", module
     for kind in {kind for module in model.modules() for kind in type(module).__mro__ if is_users_class(kind)}:
-        yield from ((name, each) for name, each in vars(kind).items() if isinstance(each, FunctionType | list | dict))
+        yield kind.__name__, kind
 
 
 def _enters(value: Any) -> bool:
@@ -108,10 +124,12 @@ class Snapshot:
         def is_state(value: Any) -> bool:
             return _enters(value) or isinstance(value, dict) or not has_attributes(value)
 
-        own = [route for route in reachable(_model_roots(model), _enters) if is_state(route.end)]
+        routes = list(reachable(_model_roots(model), _enters, through_definitions=True))
+        own = [route for route in routes if is_state(route.end)]
         known = {id(route.end) for route in own}
         given = [each for each in reachable(arguments, has_attributes) if id(each.end) not in known]
-        self.held = [Held(route, contents) for route in own + given if (contents := _read(route.end)) is not None]
+        self.held = [Held(route, contents) for route in own + given if (contents := contents_of(route.end)) is not None]
+        self.routes = routes + given  # to libraries' objects too, which are not restored
         self.written: dict[int, Written] = {}
         self.rebound: dict[int, Written] = {}  # by `tensor.data = ...`, where `before` is the data
         for buffer in model.buffers():  # batch norm does not say that it writes
@@ -129,7 +147,7 @@ class Snapshot:
         self.rebound.setdefault(id(tensor), Written(tensor, tensor.data, spot))
 
     def effects(self) -> Effects:
-        contents = ((index, _read(held.route.end) or {}) for index, held in enumerate(self.held))
+        contents = ((index, contents_of(held.route.end) or {}) for index, held in enumerate(self.held))
         return Effects(
             {index: now for index, now in contents if changed_keys(self.held[index].before, now)},
             {key: elements(each.tensor, modes.storage_of(each.tensor).clone()) for key, each in self.written.items()},
@@ -138,8 +156,7 @@ class Snapshot:
 
     def restore(self) -> None:
         for held in self.held:
-            if changed_keys(now := _read(held.route.end) or {}, held.before):
-                _write(held.route.end, now, held.before)
+            set_contents(held.route.end, held.before)
         with modes.no_dispatch_modes():
             for each in self.rebound.values():
                 each.tensor.data = each.before

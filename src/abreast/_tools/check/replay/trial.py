@@ -1,9 +1,9 @@
 """One call of a wrapper, run twice from the same state: under stock DataParallel, and then on one device."""
 
 import contextlib
+import functools
 import itertools
 import random
-import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -21,14 +21,16 @@ from abreast._tools.check.replay.cross_row_operators import Blame, Mixer, Mixers
 from abreast._tools.check.replay.forward_pass import Pass
 from abreast._tools.check.replay.joined_draws import Draws
 from abreast._tools.check.replay.output_differences import Output, Verdict, compare
+from abreast._tools.check.replay.replica_trace import ReplicaTrace
+from abreast._tools.check.replay.shared_objects import Shared, SharedObject, WriteWatcher
 from abreast._tools.check.replay.snapshot import Snapshot
 from abreast._tools.check.replay.source_spots import Spot, frames
+from abreast._tools.check.replay.turns import Pause, Turns
 
 if TYPE_CHECKING:
     from abreast._tools.check.examiner import Examiner
 
 STOCK_FORWARD = nn.DataParallel.forward
-_SECONDS_OF_WAITING = 0.5  # after which a replica that computes nothing is taken to wait for another
 _seeds = itertools.count(1)
 
 
@@ -48,6 +50,7 @@ class WrapperCall:
     def take_snapshot(self) -> None:
         self.examiner.lost.drop_reported(self.model)
         self.snapshot = Snapshot(self.model, self.arguments.named())
+        self.shared = Shared(self.model, self.snapshot.routes, self.arguments.tensors.values())
         self.examiner.on_snapshot(self.snapshot)
 
     def reseed(self) -> bool:
@@ -76,6 +79,8 @@ class Options(NamedTuple):
     is_traced: bool = False
     has_parameters: bool = False  # replicas list their copies as parameters
     with_gradients: bool = False
+    pauses: tuple[Pause, ...] = ()  # without any, each replica ends before the next begins
+    private: tuple[SharedObject, ...] = ()  # each replica has its own contents for these
 
 
 class Symptoms(NamedTuple):
@@ -114,6 +119,7 @@ class Trial:
     def run_replicas(self) -> "Trial":
         call, wrapper = self.call, self.call.wrapper
         call.snapshot.restore()
+        self.watcher = WriteWatcher(call.shared)
         stand_ins = {
             "scatter": self._scatter(wrapper.scatter),
             "parallel_apply": self._apply(wrapper.parallel_apply),
@@ -156,10 +162,9 @@ class Trial:
         def apply(replicas: Sequence[nn.Module], inputs: Any, kwargs: Any) -> Any:
             self.passes = [Pass(self, index, card) for index, card in enumerate(self.call.wrapper.device_ids)]
             del self.passes[len(replicas) :]
-            with self._in_turns():
-                self.returned = stock(
-                    [self._watched(*each) for each in zip(replicas, self.passes, strict=True)], inputs, kwargs
-                )
+            turns = Turns(self.passes, self.options.pauses, self.options.private, self.call.examiner.known_waits)
+            models = [self._in_turn(*each, turns) for each in zip(replicas, self.passes, strict=True)]
+            self.returned = stock(models, inputs, kwargs)
             return self.returned
 
         return apply
@@ -181,19 +186,10 @@ class Trial:
 
         return run
 
-    def _in_turns(self) -> Any:
-        """Replicas keep their own threads, whose state differs from the caller's, but run one after another."""
-        stock, caller, passes = threading.Thread.start, threading.current_thread(), iter(self.passes)
-
-        def start(thread: threading.Thread) -> None:
-            stock(thread)
-            if threading.current_thread() is caller and (forward := next(passes, None)) is not None:
-                calls = -1
-                while thread.is_alive() and (forward.is_in_call or forward.calls > calls):
-                    calls = forward.calls
-                    thread.join(_SECONDS_OF_WAITING)
-
-        return patched(threading.Thread, start=start)
+    def _in_turn(self, model: Callable[..., Any], forward: Pass, turns: Turns) -> Callable[..., Any]:
+        assert forward.replica is not None
+        trace = forward.trace = ReplicaTrace(forward.replica, self.watcher, turns, self.call.spot)
+        return functools.partial(trace.run, self._watched(model, forward))
 
     # On one device
 
@@ -221,7 +217,7 @@ class Trial:
         seeds = [torch.arange(each.numel()).sin().view(each.shape).to(each) for each in rows]
         with contextlib.suppress(RuntimeError):  # nothing to differentiate, or a checkpoint that forbids `grad`
             wanted = [each for each in inputs if each.requires_grad]
-            self.gradients.append(torch.autograd.grad(rows, wanted, seeds, materialize_grads=True))
+            self.gradients.append(torch.autograd.grad(rows, wanted, seeds, retain_graph=True, materialize_grads=True))
 
     # What came of it
 
