@@ -130,6 +130,7 @@ class Machine:
     current: ClassVar["Machine | None"] = None
     properties = Properties()
     card_planned: Any = None
+    is_card_default = False  # by `torch.set_default_tensor_type`
 
     def __init__(self, count: int, *, any_card_is_own: bool = False, is_strict: bool = False) -> None:
         """A strict machine runs a card's own operators, and checks for races if ABREAST_CHECK_RACES says so."""

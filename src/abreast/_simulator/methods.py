@@ -120,6 +120,8 @@ def _type(calls: Calls, func: Any, tensor: Tensor, dtype: Any = None, *args: Any
     if isinstance(dtype, torch.dtype):
         return calls.run(func, [tensor, dtype], {})
     name = dtype if isinstance(dtype, str) else f"{dtype.__module__}.{dtype.__name__}"
+    if name == "torch.Tensor" and calls.machine.is_card_default:
+        name = type_name(torch.empty(0, device="cpu"), calls.machine.thread.card)
     converted = calls.run(func, [tensor, name.replace(".cuda.", ".")], {})
     return calls.move(converted, CPU if ".cuda." not in name else calls.machine.thread.card if place == CPU else place)
 

@@ -16,6 +16,7 @@ from abreast._base.signals import handlers_between_operators
 from abreast._base.simulated import Simulated
 from abreast._base.trees import tensors_in
 from abreast._simulator import autocast
+from abreast._simulator.default_type import default_tensor_types
 from abreast._simulator.generators import Generators
 from abreast._simulator.kernel_choice import card_kernels
 from abreast._simulator.machine import CPU, Machine
@@ -149,6 +150,7 @@ def running(machine: Machine) -> Iterator[Machine]:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(patched(Machine, current=machine))
         stack.enter_context(cuda_answers(machine, simulation.generators.defaults))
+        stack.enter_context(default_tensor_types(simulation.calls))
         stack.enter_context(transfers())
         stack.enter_context(placed_storages(machine))
         stack.enter_context(autocast.autocasting(machine))

@@ -27,6 +27,12 @@ _PLAIN = frozenset(
 _COPY_DATA = frozenset({torch.tensor, torch.as_tensor, torch.asarray, _T.new_tensor, torch.sparse_coo_tensor})
 
 
+def _follows_default_type(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether a call that names no device makes its tensor where `torch.set_default_tensor_type` says."""
+    is_factory = func is torch.normal or (func in modes.factories() and func is not torch.asarray)
+    return is_factory and not any(isinstance(each, Tensor) for each in (*args, *kwargs.values()))
+
+
 class Calls(TorchFunctionMode):
     def __init__(self, machine: Machine, questions: dict[Any, Handler], special: dict[Any, Handler]) -> None:
         self.machine = machine
@@ -50,6 +56,8 @@ class Calls(TorchFunctionMode):
         if (special := self._special.get(func)) is not None:
             return special(self, func, *args, **kwargs)
         if func in self._factories or func in _COPY_DATA or "device" in kwargs or "pin_memory" in kwargs:
+            return self._make(func, args, dict(kwargs))
+        if self.machine.is_card_default and _follows_default_type(func, args, kwargs):
             return self._make(func, args, dict(kwargs))
         return self.run(func, args, kwargs)
 
@@ -83,6 +91,8 @@ class Calls(TorchFunctionMode):
         device = kwargs.get("device")
         if device is None and func in self._factories:
             device = modes.default_device()
+        if device is None and machine.is_card_default and _follows_default_type(func, args, kwargs):
+            device = "cuda"
         if device is not None:
             target = machine.place_named(device)
         elif (out := kwargs.get("out")) is not None:
@@ -95,6 +105,8 @@ class Calls(TorchFunctionMode):
             target = CPU if source is None else machine.place_of(source)
         if target is None:
             return self.run(func, args, kwargs)
+        if is_pinned and target != CPU and func not in _COPY_DATA:
+            machine.refuse(RuntimeError("Only dense CPU tensors can be pinned"), [])
         if device is not None:
             kwargs["device"] = _CPU
         if func in _COPY_DATA:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import torch
 
-from abreast._base.patching import patched
+from abreast._base.patching import around, patched, wrapped
 
 
 class Runtime(Protocol):
@@ -135,6 +135,16 @@ def answering(runtime: Runtime) -> Iterator[None]:
         torch.get_device_module.cache_clear()
         stack.callback(torch.get_device_module.cache_clear)
         yield
+
+
+def around_default_type(set_type: Callable[[Any, Any], None]) -> Any:
+    """Send `torch.set_default_tensor_type` to `set_type(stock, kind)`, with a name already turned into its class."""
+    return wrapped(torch._C, _set_default_tensor_type=around(set_type))
+
+
+def cuda_as_default_device() -> Any:
+    """Have tensors print as they do when the default tensor type is a card's."""
+    return patched(torch._C, _get_default_device=lambda: "cuda")
 
 
 def communicating(
