@@ -5,6 +5,7 @@ import ctypes
 from types import SimpleNamespace
 
 _NAMES = "launches", "host_waits", "collectives", "broadcast_bytes", "graph_launches", "captured_collectives"
+_NAMES += "bytes_to_card", "bytes_to_host"
 
 
 @contextlib.contextmanager

@@ -104,7 +104,19 @@ void scale_upload(const void* address, size_t count, float factor) {
   for (size_t at = 0; at < count; ++at) upload.content[at] *= factor;
 }
 
+// Counts the bytes that cross between host and card. With cudaMemcpyDefault, the addresses say which way they go.
+static void count_copy(const void* to, const void* from, size_t size, enum cudaMemcpyKind kind) {
+  if (kind == cudaMemcpyDefault) {
+    bool is_to_card = block_at(to).type == cudaMemoryTypeDevice;
+    if (is_to_card == (block_at(from).type == cudaMemoryTypeDevice)) return;
+    kind = is_to_card ? cudaMemcpyHostToDevice : cudaMemcpyDeviceToHost;
+  }
+  if (kind == cudaMemcpyHostToDevice) __sync_add_and_fetch(&stand_in_counts.bytes_to_card, size);
+  if (kind == cudaMemcpyDeviceToHost) __sync_add_and_fetch(&stand_in_counts.bytes_to_host, size);
+}
+
 int cudaMemcpyAsync(void* to, const void* from, size_t size, enum cudaMemcpyKind kind) {
+  count_copy(to, from, size, kind);
   if (kind == cudaMemcpyHostToDevice) {
     upload.address = 1 < size && size <= sizeof upload.content ? to : NULL;
     upload.size = size;
@@ -121,4 +133,17 @@ int cudaMemcpyAsync(void* to, const void* from, size_t size, enum cudaMemcpyKind
 int cudaMemcpy(void* to, const void* from, size_t size, enum cudaMemcpyKind kind) {
   ++stand_in_counts.host_waits;
   return cudaMemcpyAsync(to, from, size, kind);
+}
+
+// These only count. Torch's other copies, from card to card, do not reach the host.
+
+int cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width, size_t height,
+                      enum cudaMemcpyKind kind) {
+  count_copy(to, from, width * height, kind);
+  return use_card();
+}
+
+int cudaMemcpyToSymbol(const void* symbol, const void* from, size_t size, size_t offset, enum cudaMemcpyKind kind) {
+  if (block_at(from).type != cudaMemoryTypeDevice) count_copy(symbol, from, size, cudaMemcpyHostToDevice);
+  return use_card();
 }

@@ -14,6 +14,7 @@
 // What this process has asked of CUDA so far. `counts.py` reads it.
 struct Counts {
   long launches, host_waits, collectives, broadcast_bytes, graph_launches, captured_collectives;
+  long bytes_to_card, bytes_to_host;
 };
 extern struct Counts stand_in_counts;
 
