@@ -7,7 +7,7 @@ import pytest
 from diagnosis import assert_findings_are_as_marked, diagnose
 
 SCRIPT = """
-import argparse, contextlib, functools, logging, random, threading, types, warnings
+import argparse, contextlib, functools, logging, random, threading, time, types, warnings
 import numpy as np
 
 GAIN, TABLE, LOCK, LOCAL, NOISE = 1, dict(), threading.Lock(), threading.local(), np.random.default_rng(0)
@@ -124,11 +124,42 @@ RACES = {
         self.factor.div_(2)
         return y
     """),
+    "tensor's data": script("""
+        old = self.factor.data
+        self.factor.data = old * 2  # shared_state
+        y = self.layer(x) * self.factor.item()
+        self.factor.data = old
+        return y
+    """),
+    "scratch tensor": script("""
+        self.factor.fill_(len(x))  # shared_state
+        y = self.layer(x) * self.factor.item() / len(x)
+        self.factor.add_(len(x))
+        return y
+    """),
+    "hook for all modules": script("""
+        with nn.modules.module.register_module_forward_hook(lambda layer, args, y: y * 2):  # shared_state
+            return self.layer(x)
+    """),
+    "library's function": script("""
+        stock = F.linear
+        F.linear = lambda *args: stock(*args) * 2  # shared_state
+        y = self.layer(x)
+        F.linear = stock
+        return y
+    """),
+    "library's class": script("""
+        stock = nn.Linear.forward
+        nn.Linear.forward = lambda *args: stock(*args) * 2  # shared_state
+        y = self.layer(x)
+        nn.Linear.forward = stock
+        return y
+    """),
     "default dtype": script("""
         torch.set_default_dtype(torch.float64)  # shared_state
-        third = torch.ones(4, device=x.device)
+        size = torch.ones(1).element_size()
         torch.set_default_dtype(torch.float32)
-        return self.layer(x * third.float() * torch.ones(4, device=x.device)) * third.element_size()
+        return self.layer(x) * size
     """),
     "value that is left behind": script("""
         self.state.hidden = self.layer(x)  # shared_state
@@ -176,6 +207,17 @@ HARMLESS = {
             Model.has_warned = True
             warnings.warn("slow path")
         return self.layer(x)
+    """,
+    "messages and times": """
+        self.stack.append(f"rows: {len(x)}")
+        began = time.perf_counter()
+        y = self.layer(x)
+        TABLE["seconds"] = time.perf_counter() - began
+        return y
+    """,
+    "table that grows with the batch": """
+        self.stack.extend(range(len(self.stack), len(x)))
+        return self.layer(x) * self.stack[1]
     """,
     "scope that no result depends on, around random draws": """
         gain = random.random()
@@ -226,4 +268,4 @@ def test_variable_of_another_python_module_is_shared_too(tmp_path, monkeypatch):
 def test_script_goes_on_from_one_devices_state_after_a_race_has_left_a_flag_set(tmp_path):
     source = script(doubled_for_a_while("self.options.gain")) + "assert model.module.options.gain == 1"
     (finding,) = diagnose(source, tmp_path)
-    assert finding.attribute == "self.options"
+    assert finding.attribute == "self.options.gain"

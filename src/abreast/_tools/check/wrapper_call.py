@@ -78,6 +78,8 @@ class Inquiry:
             self._check_gradients(trial)
         if site.races.search(trial) or self._latest is not trial:
             trial = self._run(site.options)
+        if any(shared_state.leftovers(trial)):
+            trial.find_unrepeatable()
         self._report(trial)
         return trial
 
@@ -245,7 +247,8 @@ class Inquiry:
             return
         shared = [*shared_state.of_leftovers(trial), *lost_state.of_rebound_tensors(trial)]
         self._findings.add(*shared)
-        for argument, found in (*lost_state.of_written_tensors(trial), *lost_state.of_filled_arguments(trial)):
+        written = lost_state.of_written_tensors(trial, self._site.races.reported)
+        for argument, found in (*written, *lost_state.of_filled_arguments(trial)):
             if argument is None:
                 self._findings.add(found)
             else:

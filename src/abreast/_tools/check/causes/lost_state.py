@@ -1,6 +1,6 @@
 """What `forward` leaves behind on replicas and on their copies of tensors, which are thrown away."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -157,8 +157,11 @@ def of_rebound_tensors(trial: "Trial") -> Iterator[Finding]:
             yield finding(Kind.LOST_STATE, rebound.spot, name, message, why, fix)
 
 
-def of_written_tensors(trial: "Trial") -> Iterator[tuple[Tensor | None, Finding]]:
-    """Each finding comes with the argument that was written, if it is one, since it matters only if that is read."""
+def of_written_tensors(trial: "Trial", reported: Container[int]) -> Iterator[tuple[Tensor | None, Finding]]:
+    """Each finding comes with the argument that was written, if it is one, since it matters only if that is read.
+
+    `reported` has the ids of the storages that have a finding already.
+    """
     model, arguments = trial.call.model, trial.call.arguments
     names = {id(modes.storage_of(each)): name for name, each in (*model.named_parameters(), *model.named_buffers())}
     paths = {id(modes.storage_of(each)): path for path, each in arguments.tensors.items()}
@@ -166,7 +169,7 @@ def of_written_tensors(trial: "Trial") -> Iterator[tuple[Tensor | None, Finding]
     for key, written in trial.call.snapshot.written.items():
         before = elements(written.tensor, written.before)
         theirs, wanted = (each.tensors.get(key, before) for each in (trial.effects_of_replicas, trial.effects_alone))
-        if written.spot is None or is_close(theirs, wanted, trial.tolerance):
+        if written.spot is None or key in reported or is_close(theirs, wanted, trial.tolerance):
             continue
         if key in paths:
             name = arguments.name(paths[key])

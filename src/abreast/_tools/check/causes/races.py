@@ -44,7 +44,7 @@ class Races:
     def __init__(self) -> None:
         self._tried: Counter[Hashable] = Counter()
         self._found: list[Finding] = []
-        self._racing: list[SharedObject] = []
+        self.reported: dict[Hashable, SharedObject] = {}  # by identity, which lasts as long as they do
 
     def behind_failure(self, trial: Trial) -> list[SharedObject]:
         """Report the write by which one replica has made a later one fail, and return the objects written."""
@@ -62,7 +62,7 @@ class Races:
             return False
         # These have their findings, and must not be taken for the effects of other writes.
         known = {identity_of(route.end) for route, _ in shared_state.leftovers(trial)}
-        known |= {each.identity for each in self._racing}
+        known |= self.reported.keys()
         private = {each.identity: each for write in trial.watcher.writes for each in write.changes}
         private = {identity: each for identity, each in private.items() if identity in known}
         writes = [each for each in self._untried(trial, tuple(trial.rows)) if not each.touches(private)]
@@ -82,10 +82,11 @@ class Races:
                 private |= {each.identity: each for each in write.changes}
         return True
 
-    def explains(self, stray: Finding) -> bool:
+    def explains(self, found: Finding) -> bool:
         """Whether a tensor is on the wrong card only because a write that has been reported left it there."""
-        return stray.kind is Kind.UNREGISTERED_TENSOR and any(
-            each.attribute == f"self.{stray.attribute}" or (each.file, each.line) == (stray.file, stray.line)
+        return found.kind is Kind.UNREGISTERED_TENSOR and any(
+            f"{each.attribute}.".startswith(f"self.{found.attribute}.")
+            or (each.file, each.line) == (found.file, found.line)
             for each in self._found
         )
 
@@ -104,7 +105,7 @@ class Races:
 
     def _report(self, trial: Trial, write: Write, failure: str | None) -> None:
         self._found.append(shared_state.of_race(write, failure))
-        self._racing += write.changes
+        self.reported |= {each.identity: each for each in write.changes}
         trial.call.examiner.findings.add(self._found[-1])
 
 

@@ -2,15 +2,16 @@
 
 import dis
 from collections.abc import Iterator
-from types import CellType, FunctionType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
 
 from abreast._tools.check.causes.from_trials import OR_RUN
 from abreast._tools.check.findings import Finding, Kind
+from abreast._tools.check.replay.argument_repairs import nodes
 from abreast._tools.check.replay.closeness import is_close
-from abreast._tools.check.replay.reachable_objects import Globals, Route, identity_of
+from abreast._tools.check.replay.reachable_objects import Globals, Route, has_attributes, identity_of
 from abreast._tools.check.replay.shared_objects import Write
 from abreast._tools.check.replay.snapshot import Contents, changed_keys, reaches
 from abreast._tools.check.replay.source_spots import Spot, finding
@@ -26,8 +27,16 @@ def leftovers(trial: Trial) -> Iterator[tuple[Route, list[Any]]]:
         wanted = trial.effects_alone.containers.get(index, before)
         keys = changed_keys(theirs, wanted)
         differing = [key for key in keys if not is_close(theirs.get(key), wanted.get(key), trial.tolerance)]
-        if differing and identity_of(route.end) not in private and not _is_cache(route, theirs, wanted, differing):
+        if not differing or identity_of(route.end) in private or _is_cache(route, theirs, wanted, differing):
+            continue
+        if not _is_log([theirs.get(key) for key in differing], index in trial.unrepeatable):
             yield route, differing
+
+
+def _is_log(values: list[Any], is_unrepeatable: bool) -> bool:
+    """Messages are no part of a result, and nor are numbers that one device does not repeat either, such as times."""
+    kinds = (str, int, float) if is_unrepeatable else (str,)
+    return all(isinstance(each, (*kinds, list, tuple, dict)) for _, each in nodes(values))
 
 
 def _is_cache(route: Route, theirs: Contents, wanted: Contents, differing: list[Any]) -> bool:
@@ -35,11 +44,13 @@ def _is_cache(route: Route, theirs: Contents, wanted: Contents, differing: list[
     if _holds_hooks(route):  # each has a new key
         return len(theirs) == len(wanted)
     has_no_wrong_entry = not any(key in theirs and key in wanted for key in differing)
+    if isinstance(route.end, list):
+        return has_no_wrong_entry and len(theirs) < len(wanted)
     return isinstance(route.end, dict) and (theirs.keys() > wanted.keys() or has_no_wrong_entry)
 
 
 def _holds_hooks(route: Route) -> bool:
-    is_of_module = len(route.values) > 1 and isinstance(route.values[-2], nn.Module)
+    is_of_module = len(route.values) > 1 and isinstance(route.values[-2], nn.Module | ModuleType)
     return is_of_module and replicas.holds_hooks(route.text.rpartition(".")[2])
 
 
@@ -96,7 +107,7 @@ def _hook_that_writes(trial: Trial, route: Route) -> Spot | None:
 
 
 def _writer(trial: Trial, route: Route, keys: list[Any]) -> Spot:
-    """The line that wrote these keys, or the best guess if the write was not seen, as one in backward is not."""
+    """The line that last wrote these keys, or the best guess if the write was not seen, as one in backward is not."""
     identity = identity_of(route.end)
     seen = [
         (set(written).isdisjoint(keys), write.spot)
@@ -105,7 +116,7 @@ def _writer(trial: Trial, route: Route, keys: list[Any]) -> Spot:
         if each.identity == identity
     ]
     if seen:
-        return min(seen, key=lambda pair: pair[0])[1]
+        return min(reversed(seen), key=lambda pair: pair[0])[1]
     name = _name(route, keys[0])
     if functions := [each.__code__ for each in route.values if isinstance(each, FunctionType)]:
         uses = [each for each in dis.get_instructions(functions[-1]) if each.argval == name and each.positions]
@@ -121,13 +132,15 @@ def of_race(write: Write, failure: str | None) -> Finding:
     """Another replica has been seen to meet this write, and then to fail or to give another result."""
     written, keys = next(iter(write.changes.items()))
     name = _name(written.route, keys[0])
+    if keys != [None] and has_attributes(written.route.end) and not isinstance(written.route.end, dict | list | set):
+        name = name if name.endswith(f".{keys[0]}") else f"{name}.{keys[0]}"
     effect = f"it fails with {failure}" if failure else "the result is not one device's, and there is no error."
     if _holds_hooks(written.route):
         return _of_added_hook(write.spot, name, f"They run at the same time. When one runs another's hook, {effect}")
     message = f"this writes to {f'`{name}`' if name else 'a tensor'}, which all replicas share"
     why = f"They run at the same time. When one meets what another has written, {effect}"
     fix = f"pass the value on as an argument, or assign it to `self`, which is each replica's own. {OR_RUN}"
-    if not name or keys == [None]:
+    if keys == [None]:
         fix = f"leave it as it is, and work on a copy or pass the value on as an argument. {OR_RUN}"
     return finding(Kind.SHARED_STATE, write.spot, name or None, message, why, fix)
 

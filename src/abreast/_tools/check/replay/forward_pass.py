@@ -60,8 +60,11 @@ class Pass:
             self.trace.before_call()
         self.calls += 1
         self._name, self._drew = name_of(func), False
-        if self._name == "__set__" and func.__self__.__name__ == "data" and id(args[0]) in self.trial.call.weights:
-            self.trial.call.snapshot.before_rebinding(args[0], user_spot() or self.trial.call.spot)
+        if self._name == "__set__" and func.__self__.__name__ == "data":
+            if id(args[0]) in self.trial.call.weights:
+                self.trial.call.snapshot.before_rebinding(args[0], user_spot() or self.trial.call.spot)
+            elif self.trace is not None:
+                self.trace.watcher.note_rebinding(args[0])
         if self._name == "register_hook":
             self.hooks_tensors = user_spot()
         # A tensor that has no gradient may also have been made under `no_grad`.

@@ -1,9 +1,10 @@
 """The Python objects that a model can reach, and the way to each."""
 
+import dis
 import functools
 import sys
 from collections import UserDict, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -42,7 +43,6 @@ def names_in(code: CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(*(names_in(each) for each in code.co_consts if isinstance(each, CodeType)))
 
 
-@functools.lru_cache(maxsize=1024)
 def is_users_class(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return is_users(file, kind.__module__) if file else kind.__module__.partition(".")[0] not in _BUILT_IN
@@ -61,10 +61,9 @@ def is_own_object(value: Any) -> bool:
     return isinstance(value, nn.Module | SimpleNamespace | UserDict) or is_users_class(type(value))
 
 
-@functools.lru_cache(maxsize=1024)
-def slots_of(kind: type) -> tuple[str, ...]:
-    """The attributes that the user's classes among `kind` and its bases keep in `__slots__`."""
-    own = [vars(base) for base in kind.__mro__ if "__slots__" in vars(base) and is_users_class(base)]
+def slots_of(value: Any) -> tuple[str, ...]:
+    """The attributes of an object that the user's classes keep in `__slots__`."""
+    own = [vars(base) for base in type(value).__mro__ if "__slots__" in vars(base) and is_users_class(base)]
     return tuple(name for each in own for name, value in each.items() if isinstance(value, MemberDescriptorType))
 
 
@@ -79,7 +78,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
     """What an object, a class or a function holds itself, without what it inherits."""
     if isinstance(value, type):
         return {name: each for name, each in vars(value).items() if callable(each) or not name.startswith("__")}
-    slots = {name: getattr(value, name) for name in slots_of(type(value)) if hasattr(value, name)}
+    slots = {name: getattr(value, name) for name in slots_of(value) if hasattr(value, name)}
     return {**getattr(value, "__dict__", {}), **slots}
 
 
@@ -126,9 +125,30 @@ def _children(value: Any, enters: Callable[[Any], bool]) -> Iterable[tuple[str, 
         cells = [(f" -> {name}", cell) for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True)]
         found: list[tuple[str, Any]] = [*cells, ("", value.__defaults__), ("", value.__kwdefaults__)]
         return [*found, ("", Globals(value.__globals__, code))] if is_users(code.co_filename) else found
-    if has_attributes(value) or slots_of(type(value)):
+    if has_attributes(value) or slots_of(value):
         return [(f".{name}", each) for name, each in attributes_of(value).items()]
     return []
+
+
+@functools.lru_cache(maxsize=4096)
+def _attributes_set_in(code: CodeType) -> frozenset[str]:
+    own = frozenset(each.argval for each in dis.get_instructions(code) if each.opname == "STORE_ATTR")
+    return own.union(*(_attributes_set_in(each) for each in code.co_consts if isinstance(each, CodeType)))
+
+
+def patchable(variables: Globals) -> Iterator[Route]:
+    """The Python modules and classes, libraries' too, that a function names and whose attributes it may assign."""
+    names, assigned = names_in(variables.code), _attributes_set_in(variables.code)
+    namespaces: list[Mapping[str, Any]] = [variables.namespace] if assigned else []
+    seen: set[int] = set()
+    while namespaces:
+        for value in map(namespaces.pop().get, names):
+            if isinstance(value, ModuleType | type) and id(value) not in seen:
+                seen.add(id(value))
+                namespaces.append(vars(value))
+                if not assigned.isdisjoint(vars(value)):
+                    holder = value if isinstance(value, type) else Globals(vars(value), variables.code)
+                    yield Route((holder,), value.__name__)
 
 
 def identity_of(value: Any) -> Hashable:

@@ -8,7 +8,7 @@ import operator
 import random
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from itertools import chain
 from types import CodeType, MethodType
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from abreast._tools.check.replay.closeness import off_the_cards
-from abreast._tools.check.replay.reachable_objects import MOST_ITEMS, Globals, Route, identity_of, slots_of
+from abreast._tools.check.replay.reachable_objects import MOST_ITEMS, Globals, Route, identity_of, patchable, slots_of
 from abreast._tools.check.replay.snapshot import changed_keys, contents_of, set_contents
 from abreast._tools.check.replay.source_spots import Spot
 from abreast._torch import modes, replicas
@@ -46,7 +46,7 @@ class Container(SharedObject):
     """A list, dict or set, the attributes of an object or a class, or a function's variables."""
 
     def read(self) -> Any:
-        return contents_of(self.route.end)
+        return contents_of(self.route.end, is_patchable=True)
 
     def write(self, contents: Any) -> None:
         set_contents(self.route.end, contents)
@@ -63,7 +63,7 @@ class Container(SharedObject):
             return dict.values(holder)
         if isinstance(holder, list | deque | set):
             return holder
-        return vars(holder).values() if hasattr(holder, "__dict__") and not slots_of(type(holder)) else None
+        return vars(holder).values() if hasattr(holder, "__dict__") and not slots_of(holder) else None
 
 
 class Array(SharedObject):
@@ -84,6 +84,18 @@ class Storage(SharedObject):
         with off_the_cards():
             if self.route.end.nbytes() == contents.nbytes():
                 self.route.end.copy_(contents)
+
+
+class TensorData(SharedObject):
+    """What `tensor.data = ...` assigns."""
+
+    def read(self) -> Any:
+        with off_the_cards():
+            return self.route.end.data
+
+    def write(self, contents: Any) -> None:
+        with off_the_cards():
+            self.route.end.data = contents
 
 
 class DefaultDtype(SharedObject):
@@ -117,17 +129,30 @@ class Shared:
     def __init__(self, model: nn.Module, routes: Sequence[Route], arguments: Iterable[Tensor]) -> None:
         copied = _copied_for_each_replica(model, routes)
         self.objects: list[SharedObject] = [DefaultDtype()]
-        self.tensor_names: dict[int, str] = {}  # by the id of their storage
+        self.tensor_names: dict[int, str] = {}  # by their ids, and by those of their storages
         for route in routes:
             if isinstance(value := route.end, Tensor):
-                self.tensor_names[id(modes.storage_of(value))] = route.text
+                self.tensor_names[id(value)] = self.tensor_names[id(modes.storage_of(value))] = route.text
             elif isinstance(value, np.ndarray):
                 if value.size <= MOST_ITEMS and value.flags.writeable and not value.dtype.hasobject:
                     self.objects.append(Array(route))
             elif id(value) not in copied and (contents := contents_of(value)) is not None:
                 self.objects += [Container(route)] if len(contents) <= MOST_ITEMS else []
+        known = {each.identity for each in self.objects}
+        in_libraries = {identity_of(each.end): each for each in _in_libraries(routes)}
+        self.objects += [Container(route) for identity, route in in_libraries.items() if identity not in known]
         # The first replica has these themselves, and every other a copy.
         self.replicated = {id(modes.storage_of(each)) for each in (*model.parameters(), *model.buffers(), *arguments)}
+
+
+def _in_libraries(routes: Sequence[Route]) -> Iterator[Route]:
+    """The hooks that torch runs for every module, and what the user's functions may patch."""
+    for name, hooks in vars(nn.modules.module).items():
+        if replicas.holds_hooks(name) and isinstance(hooks, dict):
+            yield Route((nn.modules.module, hooks), f"torch.nn.modules.module.{name}")
+    for route in routes:
+        if isinstance(route.end, Globals):
+            yield from patchable(route.end)
 
 
 def _copied_for_each_replica(model: nn.Module, routes: Sequence[Route]) -> set[int]:
@@ -195,6 +220,11 @@ class WriteWatcher:
         storage = modes.storage_of(tensor)
         if storage is not None and id(storage) not in self._shared.replicated:
             self._tensors[Storage(Route((storage,), self._shared.tensor_names.get(id(storage), "")))] = [None]
+
+    def note_rebinding(self, tensor: Tensor) -> None:
+        """A tensor's `.data` is about to be assigned."""
+        if (name := self._shared.tensor_names.get(id(tensor))) is not None:
+            self._tensors[TensorData(Route((tensor,), name))] = [None]
 
     def changes(self) -> dict[SharedObject, list[Any]]:
         """The objects that have been written, each with its keys."""

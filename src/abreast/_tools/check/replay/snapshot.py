@@ -27,8 +27,11 @@ ABSENT: Any = object()
 Contents = dict[Any, Any]
 
 
-def contents_of(holder: Any) -> Contents | None:
-    """A shallow copy of what a container, a variable or an object holds. None for any other value."""
+def contents_of(holder: Any, *, is_patchable: bool = False) -> Contents | None:
+    """A shallow copy of what a container, a variable or an object holds. None for any other value.
+
+    A library's class counts as a holder only if it `is_patchable`.
+    """
     if isinstance(holder, Globals):
         return {name: holder.namespace[name] for name in names_in(holder.code) if name in holder.namespace}
     if isinstance(holder, dict):
@@ -42,14 +45,14 @@ def contents_of(holder: Any) -> Contents | None:
             return {0: holder.cell_contents}
         except ValueError:
             return {}
-    if has_attributes(holder) or slots_of(type(holder)) or is_users_definition(holder):
+    if has_attributes(holder) or slots_of(holder) or is_users_definition(holder) or is_patchable:
         return attributes_of(holder)
     return None
 
 
 def set_contents(holder: Any, wanted: Contents) -> None:
     """Make a holder hold again what `contents_of` once gave."""
-    if not (keys := changed_keys(contents_of(holder) or {}, wanted)):
+    if not (keys := changed_keys(contents_of(holder, is_patchable=True) or {}, wanted)):
         return
     if isinstance(holder, list | deque):
         holder.clear()
@@ -59,7 +62,7 @@ def set_contents(holder: Any, wanted: Contents) -> None:
         holder.update(wanted)
     elif isinstance(holder, CellType):
         holder.cell_contents = wanted.get(0)
-    elif isinstance(holder, type) or slots_of(type(holder)):
+    elif isinstance(holder, type) or slots_of(holder):
         base: Any = type if isinstance(holder, type) else object  # its own `__setattr__` may refuse
         for key in keys:
             if key in wanted:

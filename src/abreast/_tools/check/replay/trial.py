@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from abreast._base.patching import patched
 from abreast._tools.check.findings import Finding
 from abreast._tools.check.replay.argument_repairs import Arguments, Repair, Way, nodes, on_card
-from abreast._tools.check.replay.closeness import TOLERANCES
+from abreast._tools.check.replay.closeness import TOLERANCES, is_close
 from abreast._tools.check.replay.cross_row_operators import Blame, Mixer, Mixers
 from abreast._tools.check.replay.forward_pass import Pass
 from abreast._tools.check.replay.joined_draws import Draws
@@ -112,6 +112,7 @@ class Trial:
         self.is_starved = False  # a replica was given keywords and nothing else
         self._used_other_generators = False
         self.dim = next((each.axis for each in options.repairs if each.way is Way.ALL_ALONG), call.wrapper.dim)
+        self.unrepeatable: set[int] = set()  # the indices in `Snapshot.held` of what differs from run to run
         self.gradients: list[Sequence[Tensor | None]] = []
 
     # Under stock DataParallel
@@ -209,6 +210,12 @@ class Trial:
         if self.returned is not None:
             self.outputs = list(compare(self.output, self.returned, self.dim, self.rows, self.tolerance))
         return self
+
+    def find_unrepeatable(self) -> None:
+        """Run one device again, and note where it leaves other values than before, such as the time that it took."""
+        earlier = self.effects_alone.containers
+        later = self.run_one_device().effects_alone.containers
+        self.unrepeatable = {index for index, each in later.items() if not is_close(each, earlier.get(index), 0)}
 
     def _differentiate(self, output: Any) -> None:
         outputs = [each for _, each in nodes(output) if isinstance(each, Tensor) and each.requires_grad]
