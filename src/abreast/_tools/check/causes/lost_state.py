@@ -1,6 +1,6 @@
 """What `forward` leaves behind on replicas and on their copies of tensors, which are thrown away."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -157,7 +157,7 @@ def of_rebound_tensors(trial: "Trial") -> Iterator[Finding]:
             yield finding(Kind.LOST_STATE, rebound.spot, name, message, why, fix)
 
 
-def of_written_tensors(trial: "Trial", reported: Container[int]) -> Iterator[tuple[Tensor | None, Finding]]:
+def of_written_tensors(trial: "Trial", reported: Container[Hashable]) -> Iterator[tuple[Tensor | None, Finding]]:
     """Each finding comes with the argument that was written, if it is one, since it matters only if that is read.
 
     `reported` has the ids of the storages that have a finding already.
