@@ -42,7 +42,6 @@ _COLUMNS = (
     "Least to the host",
     "Peak allocated",
     "Peak reserved",
-    "Within the budget",
 )
 
 
@@ -102,10 +101,10 @@ def print_rows(task: str) -> None:
             found = figures_of(*launcher, SCRIPT, task, contender.placement, str(budget * contender.takes_budget))
             least = least_bytes(task, weights, activations, budget, steps_on_host=contender.steps_on_host)
             if isinstance(found, str):
-                cells = ["", "", *map(in_mib, least), "", "", f"failed: {found.replace('|', '/')}"]
+                cells = ["", "", *map(in_mib, least), "", f"failed: {found.replace('|', '/')}"]
             else:
                 sizes = found["to_card"], found["to_host"], *least, found["allocated"], found["reserved"]
-                cells = [*map(in_mib, sizes), "yes" if found["reserved"] <= budget else "no"]
+                cells = list(map(in_mib, sizes))
             print("|", " | ".join([task, label, in_mib(budget), contender.name, *cells]), "|", flush=True)
 
 

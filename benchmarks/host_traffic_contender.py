@@ -4,6 +4,7 @@ It prints its figures as JSON. With the placement `plain` it is an ordinary scri
 """
 
 import json
+import os
 import sys
 
 import torch
@@ -72,7 +73,8 @@ def main(task, placement, budget="0"):
         "allocated": torch.cuda.max_memory_allocated(),
         "reserved": torch.cuda.max_memory_reserved(),
     }
-    print(json.dumps(figures))
+    print(json.dumps(figures), flush=True)
+    os._exit(0)  # autograd's thread for the card sometimes aborts a Python that is shutting down
 
 
 if __name__ == "__main__":

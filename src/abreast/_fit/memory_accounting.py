@@ -1,6 +1,7 @@
 """How much memory a device has for tensors, and how much of it they hold."""
 
 import ctypes
+import math
 import os
 import time
 from collections.abc import Iterable
@@ -25,7 +26,7 @@ from abreast._split.shard.paged_shards import PagedShards
 
 _USABLE_ON_CPU, _USABLE_ON_CARDS = 0.97, 0.94  # the rest is for scratch that we do not know of, and for gaps
 _AFTER_RUNNING_OUT, _LEAST_USABLE = 0.85, 0.5
-_GAP_BYTES = 40 * MIB
+_GAP_BYTES = 40 * MIB  # at least, on a full card, since its allocator takes memory in blocks of half that
 _CROWDED = 0.7  # of a card, beyond which its free memory may be in pieces too small to use
 _CROWDED_ON_CPU = 0.25
 _LIBRARY_BYTES, _THREAD_BYTES = 48 * MIB, 16 * MIB  # what kernels have yet to map for their own code and buffers
@@ -44,6 +45,7 @@ class MemoryAccount:
         self.budget = 0
         self._share = _USABLE_ON_CPU if self.card.is_cpu else _USABLE_ON_CARDS
         self.process_bytes = 0  # beside its tensors, where the budget is large enough to count them
+        self._most_usable = math.inf
         self._has_aim = True
         self._counts_gaps = False  # in the CPU's heap, since the limit is on the whole process
         self._found: dict[int, int] = {}  # the bytes at each address, of the tensors that a look found
@@ -66,15 +68,10 @@ class MemoryAccount:
         return self._usable(self.budget - self.process_bytes)
 
     def _usable(self, budget: int) -> int:
-        return int(min(budget * self._share, budget - self._least_gaps))
-
-    @property
-    def _least_gaps(self) -> int:
-        """A card's allocator takes memory in blocks, which count on a small card."""
-        return 0 if self.card.is_cpu or self.budget < 6 * _GAP_BYTES else _GAP_BYTES
+        return int(min(budget * self._share, self._most_usable))
 
     def budget_for(self, nbytes: int) -> int:
-        return max(int(nbytes / self._share), nbytes + self._least_gaps) + 1
+        return int(nbytes / self._share) + 1
 
     def ran_out(self) -> bool:
         """Leave more of the budget unused from now on. Returns False if that has been tried often enough."""
@@ -94,7 +91,7 @@ class MemoryAccount:
         if self._is_due:
             self._look({address for value, address in own if value.node is not None}, own)
         if not self.card.is_cpu:
-            for_pages = 0 if self.paged is None else self.paged.working_bytes - self.paged.bytes_on_card
+            for_pages = 0 if self.paged is None else self.paged.working_bytes - self.paged.count_on_card()
             return torch.cuda.memory_allocated(self.device) + for_pages + self.needs.future_state_bytes
         others = {at: value.nbytes for value, at in own if value.node is not None or at not in self._found}
         return self._found_bytes + sum(others.values()) + self.needs.future_state_bytes
@@ -154,7 +151,10 @@ class MemoryAccount:
             self._found_bytes = sum(self._found.values())
             self._resident_at_look = psutil.Process().memory_info().rss
         held = self._found_bytes + sum(value.nbytes for value, address in own if address in computed)
-        self.budget = int(min(self._asked or float("inf"), self._capacity(held)))
+        capacity = self._capacity(held)
+        self.budget = int(min(self._asked or math.inf, capacity))
+        if not self.card.is_cpu and (full := self.card.usable_bytes(self.ranks) if self.is_traced else capacity):
+            self._most_usable = max(full - _GAP_BYTES, full / 2)
         self._is_due = False
         self._next_look = time.monotonic() + _SECONDS_PER_SECOND_LOOKING * (time.monotonic() - started)
 

@@ -46,9 +46,9 @@ class PagedShards:
     def host_bytes(self) -> int:
         return self.pager.host_bytes * self.shards.followers.count
 
-    @property
-    def bytes_on_card(self) -> int:
-        """With the pages that are on their way."""
+    def count_on_card(self) -> int:
+        """Return the bytes of the pages that are kept or on their way. Gathered copies are dropped."""
+        self.shards.gathers.make_room()
         return self.pager.kept_bytes + self.pager.link.held_bytes
 
     @property
@@ -59,7 +59,7 @@ class PagedShards:
         if not self.trains:
             return in_forward
         # Backward also has a gradient that is being taken over, and those that are leaving.
-        in_backward = in_forward + pager.largest_bytes + max(pager.largest_bytes, 2 * pager.ahead_bytes)
+        in_backward = in_forward + pager.largest_bytes + max(pager.largest_bytes, pager.ahead_bytes)
         return max(in_backward, SLICES_AT_ONCE * min(pager.slice_bytes, pager.largest_bytes))
 
     def resize(self, capacity: int) -> None:

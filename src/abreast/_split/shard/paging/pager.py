@@ -94,6 +94,10 @@ class Pager:
     def host_bytes(self) -> int:
         return self._away.nbytes
 
+    @property
+    def _incoming_bytes(self) -> int:
+        return sum(page.nbytes for page in self._incoming)
+
     def resize(self, capacity: int) -> None:
         self.capacity = max(capacity, 0)
         kept = self._kept.listed() if self.kept_bytes > self.capacity else []
@@ -211,7 +215,7 @@ class Pager:
         self.link.finish_oldest(0)
 
     def _send(self, page: Page, memory: Tensor) -> None:
-        self.link.finish_oldest(max(2 * self.ahead_bytes - page.nbytes, 0))
+        self.link.finish_oldest(self._incoming_bytes + max(self.ahead_bytes - page.nbytes, 0))
         host = self.host_copy_for(page)
         host.written = self.link.send(memory, host).done
 
