@@ -218,6 +218,31 @@ def test_a_checkpoint_is_a_plain_one_and_resumes_within_the_budget():
     assert_same(*(torch.load(io.BytesIO(each), map_location="cpu") for each in (second, expected)))
 
 
+def test_a_library_that_takes_every_weights_address_gets_one_that_is_not_in_the_cards_memory():
+    def script():
+        model = Model().cuda()
+        model.layers[1].weight = model.layers[0].weight
+        storages = [each.untyped_storage() for each in model.state_dict().values() if each.dim() == 2]
+        addresses = len({each.data_ptr() for each in storages})
+        del storages
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(2):
+            loss_of(model).backward()
+            optimizer.step()
+        return on_host([addresses, list(model.parameters())])
+
+    assert_same_within(0.9 * WEIGHT_BYTES, script)
+
+
+def test_a_recurrent_layer():
+    def script():
+        model = nn.LSTM(WIDTH // 2, WIDTH // 2, 8).cuda()
+        model(torch.randn(3, 2, WIDTH // 2).cuda())[0].square().sum().backward()
+        return on_host([each.grad for each in model.parameters()])
+
+    assert_same_within(2 * WEIGHT_BYTES, script)
+
+
 def test_weights_stay_the_objects_that_the_script_holds():
     def script():
         model, seen = Model(), []

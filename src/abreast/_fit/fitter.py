@@ -248,7 +248,7 @@ class Fitter:
                 self._followers.run(end_inference, [[storage.remote for storage in storages if storage.remote]])
             for each in self.all_steps():
                 each.end_inference([*outputs, *parts])
-            if not steps.tally.is_plain:  # results that stay deferred keep the step from ending
+            if self._calls:  # results that stay deferred have kept the step from ending
                 self._report(steps, steps.tally.choice(steps.room.budget), has_backward=False)
         is_ready = type(output) is DeferredTensor and output.deferred_cell.is_settled and not output.requires_grad
         return settled(output).detach() if is_ready else output

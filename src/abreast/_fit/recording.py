@@ -254,7 +254,7 @@ def _readable(graph: Steps, tensor: Tensor) -> Tensor:
         tensor = settled(tensor)
     if isinstance(tensor, ShardedTensor) and _can_be_gathered_later(tensor):
         tensor.split_storage.before_use()
-        if tensor.split_storage.memory is not None or tensor.split_layout.is_lazy:  # others may write to that
+        if not tensor.split_storage.is_free(even_exposed=True) or tensor.split_layout.is_lazy:  # others may write to it
             tensor = whole_values(tensor, Why("--fit", Reason.MIXES_ROWS))
     if not is_ordinary(tensor):
         return tensor

@@ -157,6 +157,8 @@ class Steps(Graph):
         room = self.room
         if room.needs.future_state_bytes:
             room.look_again(surely=True)
+        if room.paged is not None:
+            room.make_room(self.held_bytes() + room.paged.step_working_bytes + room.needs.temporary_bytes)
         stale = min(self.root_bytes(), room.needs.weight_bytes)
         needed = self.held_bytes() + room.needs.temporary_bytes + stale
         self.tally.peak, self.tally.plain_peak = max(self.tally.peak, needed), max(self.tally.plain_peak, needed)

@@ -100,7 +100,7 @@ def _gathered(memory: Tensor) -> Tensor:
     if not isinstance(memory, ShardedTensor):
         return memory
     layout = memory.split_layout
-    return layout.element.view(memory.split_storage.whole(_READING), layout.window)
+    return layout.element.view(memory.split_storage.to_read(_READING), layout.window)
 
 
 class Cell:

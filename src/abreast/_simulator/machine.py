@@ -101,11 +101,11 @@ class Tag:
     *loose*: its place is a guess, and it goes with any other.
     """
 
-    __slots__ = ("__weakref__", "is_loose", "nbytes", "place")
+    __slots__ = ("__weakref__", "holds_memory", "is_loose", "nbytes", "place")
 
-    def __init__(self, memory: Memory, nbytes: int, is_loose: bool) -> None:
-        self.place, self.is_loose = memory.place, is_loose
-        self.nbytes = -(-nbytes // _BLOCK) * _BLOCK
+    def __init__(self, memory: Memory, nbytes: int, is_loose: bool, holds_memory: bool) -> None:
+        self.place, self.is_loose, self.holds_memory = memory.place, is_loose, holds_memory
+        self.nbytes = -(-nbytes // _BLOCK) * _BLOCK * holds_memory
         memory.allocate(self)
 
 
@@ -194,7 +194,7 @@ class Machine:
             return
         vars(storage).pop(self.key, None)
         if (place != CPU or is_loose) and storage.device.type == "cpu":
-            setattr(storage, self.key, Tag(self.memory[place], storage.nbytes() * holds_memory, is_loose))
+            setattr(storage, self.key, Tag(self.memory[place], storage.nbytes(), is_loose, holds_memory))
 
     def is_loose(self, storage: Any) -> bool:
         return bool(getattr(getattr(storage, self.key, None), "is_loose", False))

@@ -212,7 +212,8 @@ class Operators(modes.OperatorMode):
         if facts.is_mutable and place is not None:
             for storage in storages:
                 tag = getattr(storage, machine.key, None)
-                if tag is not None and (tag.is_loose or tag.nbytes < storage.nbytes()):  # `out=` may have grown it
+                has_grown = tag is not None and tag.holds_memory and tag.nbytes < storage.nbytes()  # by `out=`
+                if tag is not None and (tag.is_loose or has_grown):
                     machine.put(storage, place if tag.is_loose else tag.place)
         if facts.op.overloadpacket is not torch.ops.aten.set_:
             self._place([each for each in storages if not any(each is other for other in given)], place)

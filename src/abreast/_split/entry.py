@@ -4,6 +4,7 @@ The script's own tensor is never replaced, so what `forward` does to it in place
 """
 
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from operator import is_
@@ -138,10 +139,21 @@ def _recurrent(session: "Session", operator: Operator, row: list[Any], kwargs: d
     """On a card, torch reads the weights' addresses, so those must be plain tensors."""
     if not row[0].is_cuda:
         return operator.kernel(*row)
+    weights = make_weights_plain(operator, row)
+    with patched(session.thread, recurrent_weights=weights):
+        return copies.only_reading(weights, operator.kernel, *row)
+
+
+def make_weights_plain(operator: Operator, row: list[Any]) -> list[Tensor]:
+    """Put plain copies of a recurrent layer's weights into its row of arguments, and return them."""
     at, why = operator.names.index("params"), Why(operator.name, Reason.LEAVES_TORCH)
-    row[at] = [whole_copy(each, why) if isinstance(each, WrapperTensor) else each for each in row[at]]
-    with patched(session.thread, recurrent_weights=row[at]):
-        return copies.only_reading(row[at], operator.kernel, *row)
+    row[at] = weights = [whole_copy(each, why) if isinstance(each, WrapperTensor) else each for each in row[at]]
+    return weights
+
+
+def allow_unpacked_weights() -> None:
+    """A single layer's weights, and gathered ones, are not packed as cuDNN would like. The script cannot help that."""
+    warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
 
 
 def _first(result: Any) -> Any:

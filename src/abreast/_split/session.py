@@ -2,7 +2,6 @@
 
 import os
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -24,7 +23,7 @@ from abreast._split.counting import range_handlers
 from abreast._split.cuda_graphs import whole_in_cuda_graphs
 from abreast._split.cuda_streams import SideStreams
 from abreast._split.cut_inputs import forget_originals, update_copies
-from abreast._split.entry import handlers
+from abreast._split.entry import allow_unpacked_weights, handlers
 from abreast._split.gradients import Gradients
 from abreast._split.kernels.installation import kernels_by_rules
 from abreast._split.means import MEANS, mean_handlers
@@ -145,8 +144,7 @@ def cutting(entries: Mapping[Any, Callable[..., Any]], *, copies_wholes: bool) -
 
     `copies_wholes` says that the other devices must be sent any whole tensor that they read.
     """
-    # A single layer's weights, and gathered ones, are not packed as cuDNN would like. The script cannot help that.
-    warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
+    allow_unpacked_weights()
     with (
         wrapped(Tensor, data=lambda stock: data_property, as_subclass=lambda stock: as_subclass),
         handlers_between_operators(),

@@ -96,5 +96,11 @@ def replace_in_place(tensor: Tensor, kind: type, other: Tensor) -> None:
         tensor._post_accumulate_grad_hooks = after
 
 
+def mapped_into(card: torch.device, pinned: Tensor) -> Tensor:
+    """A card's tensor that lies in a flat tensor's pinned memory, which the card's kernels can reach. It owns none."""
+    storage = torch._C._construct_storage_from_data_pointer(torch._C._data_address(pinned), card, pinned.nbytes)  # type: ignore[attr-defined]
+    return torch.empty(0, dtype=pinned.dtype, device=card).set_(storage)
+
+
 def clear_hooks(tensor: Tensor) -> None:
     tensor._backward_hooks = None

@@ -1,16 +1,22 @@
 """Each device pages its own shares. The lead turns that on for all of them, and says how much they may keep."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from abreast import _torch
 from abreast._base.live_objects import live_objects
 from abreast._base.order import ORDER
+from abreast._base.simulated import seeing_cards
 from abreast._comm.segments import expand_segments
+from abreast._ops.operators import operator_of
+from abreast._ops.rules.entries import ENTRIES
+from abreast._split.entry import allow_unpacked_weights, make_weights_plain
 from abreast._split.shard.gathers import COPIES_BYTES
 from abreast._split.shard.paging.paged_tensor import paging, run_queued
 from abreast._split.shard.paging.pager import SLICES_AT_ONCE, Pager
@@ -39,7 +45,12 @@ class PagedShards:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with register_optimizer_step_post_hook(self.end_step):
+        allow_unpacked_weights()
+        with register_optimizer_step_post_hook(self.end_step), ExitStack() as stack:
+            # Where work is split, the handlers that cut the inputs see to this.
+            for op, entry in ENTRIES.items() if self.shards.can_be_read_later else ():
+                if entry.is_recurrent:
+                    stack.enter_context(_torch.intercepting_also(op, seeing_cards(partial(_with_plain_weights, op))))
             yield
 
     @property
@@ -59,8 +70,12 @@ class PagedShards:
         if not self.trains:
             return in_forward
         # Backward also has a gradient that is being taken over, and those that are leaving.
-        in_backward = in_forward + pager.largest_bytes + max(pager.largest_bytes, pager.ahead_bytes)
-        return max(in_backward, SLICES_AT_ONCE * min(pager.slice_bytes, pager.largest_bytes))
+        return in_forward + pager.largest_bytes + max(pager.largest_bytes, pager.ahead_bytes)
+
+    @property
+    def step_working_bytes(self) -> int:
+        """What an optimizer's step may take beyond that."""
+        return max(SLICES_AT_ONCE * min(self.pager.slice_bytes, self.pager.largest_bytes) - self.working_bytes, 0)
 
     def resize(self, capacity: int) -> None:
         self._on_each(_resize, capacity)
@@ -83,6 +98,12 @@ class PagedShards:
         with ORDER:
             given = [self.shards.their_pagers, *row]
             self.shards.followers.run(routine, given, then=lambda: routine(0, self.pager, *row))
+
+
+def _with_plain_weights(op: Any, /, *args: Any) -> Any:
+    """Torch reads the addresses of a recurrent layer's weights, before any subclass is asked."""
+    make_weights_plain(operator_of(op), row := list(args))
+    return _torch.passing_on(op)(*row)
 
 
 def _new_pager(device: int, kind: torch.device, limit: int, capacity: int) -> list[Any]:

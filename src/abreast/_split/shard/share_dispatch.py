@@ -152,7 +152,8 @@ def _gathering(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any
         if storage not in wholes:
             is_overwritten = operator.packet in _OVERWRITING and storage.memory is None and fills_storage(value)
             is_blank = is_overwritten and storage.shards.followers.are_reachable
-            wholes[storage] = _blank_whole(storage) if is_blank else storage.whole(why)
+            gather = storage.whole if operator.written or operator.maybe_written else storage.to_read
+            wholes[storage] = _blank_whole(storage) if is_blank else gather(why)
         view = layout.element.view(wholes[storage], layout.window)
         if is_written:
             written.append((value, view))

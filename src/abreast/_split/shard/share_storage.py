@@ -15,7 +15,8 @@ from abreast._comm.instructions import Remote
 from abreast._split.cuda_streams import follow
 from abreast._split.shard.gathers import Bucket, Gathers, Wanted
 from abreast._split.shard.no_followers import NoFollowers
-from abreast._split.shard.paging.paged_tensor import PagedTensor, bring_up_to_date, paged
+from abreast._split.shard.paging.host_link import mapped_copy
+from abreast._split.shard.paging.paged_tensor import PagedTensor, bring_up_to_date, paged, paging
 from abreast._split.shard.paging.pager import Pager
 from abreast._split.storage import Storage
 from abreast._split.tally import Why
@@ -52,6 +53,7 @@ class ShareStorage(Storage):
         self.saved: Tensor | None = None  # every element, in the host's memory, while `torch.save` runs
         self.uses = 0  # by operators, while uncut
         self.is_exposed = False  # somebody may hold a bare pointer to `memory`
+        self.is_mapped = False  # and that lies in the host's memory, though it has an address on the card
         self.readers: dict[Hashable, Callable[[], None]] = {}  # to be called before it is next written
 
     def hold(self, share: Tensor, remote: Remote | None) -> None:
@@ -105,6 +107,10 @@ class ShareStorage(Storage):
             follow(source.stream, whole)
             return whole
 
+    def to_read(self, why: Why) -> Tensor:
+        """`whole`, for a kernel that only reads it, and may read each element many times."""
+        return self.whole(why).clone() if self.is_mapped else self.whole(why)
+
     def whole_was_written(self) -> None:
         if self.memory is None:
             whole = self.source().copies[self.dtype]
@@ -127,6 +133,9 @@ class ShareStorage(Storage):
                 whole = self.whole(why)
                 self.source().copies.pop(self.dtype, None)
                 self.outdate()
+                # Libraries tell tied weights by their addresses, and so ask for those of a whole model at once.
+                self.is_mapped = isinstance(self.parts[0], PagedTensor)
+                whole = paging(mapped_copy)(whole) if self.is_mapped else whole
                 self.memory, self.parts, self.remote = _alone(whole, self.length), [], None
             if not self.is_exposed:
                 self.is_exposed = True
@@ -158,7 +167,7 @@ class ShareStorage(Storage):
         if self.memory is not None:
             with torch.inference_mode(False):
                 self.hold(self.share().clone(), self.followers_shares())
-        self.memory, self.is_exposed = None, False
+        self.memory, self.is_exposed, self.is_mapped = None, False, False
 
 
 def _paged(device: int, pager: Pager, share: Tensor) -> list[Tensor]:

@@ -4,11 +4,15 @@ Each direction has a stream. A card's tensor is always made and freed on the str
 copy first. So the allocator can reuse it at once, however far the host runs ahead.
 """
 
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from abreast._base.simulated import Simulated
+from abreast._torch import holders
 
 _MOST_PIECES = 3
 
@@ -36,6 +40,22 @@ def _lengths(length: int) -> list[int]:
         lengths.append(length if len(lengths) == _MOST_PIECES - 1 else 1 << length.bit_length() - 1)
         length -= lengths[-1]
     return lengths
+
+
+def mapped_copy(on_card: Tensor) -> Tensor:
+    """Return a copy of a flat tensor that has an address on the card, and lies in the host's memory."""
+    pinned = torch.empty(len(on_card), dtype=on_card.dtype, device="cpu", pin_memory=True).copy_(on_card)
+    if Simulated.current is not None:
+        Simulated.current.cards.place_alias(pinned, on_card)
+        return pinned
+    mapped = holders.mapped_into(on_card.device, pinned)
+    weakref.finalize(mapped.untyped_storage(), _release, pinned, on_card.device).atexit = False
+    return mapped
+
+
+def _release(pinned: Tensor, card: torch.device) -> None:
+    if torch.cuda.is_initialized():  # which a forked child is not
+        torch.cuda.synchronize(card)  # the allocator does not know of the kernels that still use it
 
 
 class Transfer:
