@@ -7,11 +7,12 @@ import gc
 import io
 import os
 import signal
+import subprocess
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, leading, own_followers, splitting_over_cards
+from support import COMMAND, assert_same, leading, own_followers, splitting_over_cards, write_script
 from torch import nn
 
 import abreast
@@ -236,11 +237,13 @@ def test_a_library_that_takes_every_weights_address_gets_one_that_is_not_in_the_
 
 def test_a_recurrent_layer():
     def script():
-        model = nn.LSTM(WIDTH // 2, WIDTH // 2, 8).cuda()
+        model = nn.LSTM(WIDTH // 2, WIDTH // 2, 6).cuda()
+        optimizer = torch.optim.Adam(model.parameters())
         model(torch.randn(3, 2, WIDTH // 2).cuda())[0].square().sum().backward()
-        return on_host([each.grad for each in model.parameters()])
+        optimizer.step()
+        return on_host(list(model.parameters()))
 
-    assert_same_within(2 * WEIGHT_BYTES, script)
+    assert_same_within(3 * WEIGHT_BYTES, script)  # its one kernel needs all the weights, and their gradients
 
 
 def test_weights_stay_the_objects_that_the_script_holds():
@@ -355,3 +358,37 @@ def test_pages_give_way_to_what_the_script_puts_on_the_card_later():
             return [*before, loss_of(model).item(), sum(each.sum().item() for each in data)]
 
     assert_same_within(0.9 * WEIGHT_BYTES, script)
+
+
+ON_A_REAL_CARD = """
+    import time, torch
+    from torch import nn
+
+    torch.manual_seed(0)
+    model = nn.Sequential(*(each for _ in range(32) for each in (nn.Linear(4096, 4096), nn.Tanh()))).cuda()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(5):
+        started = time.perf_counter()
+        model(torch.randn(64, 4096).cuda()).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        torch.cuda.synchronize()
+        seconds = time.perf_counter() - started
+        if step == 1:  # as a library that saves it does
+            addresses = {each.untyped_storage().data_ptr() for each in model.state_dict().values()}
+    print(len(addresses), *(each.detach().cpu().double().sum().item() for each in model.parameters()))
+    print(f"{seconds:.2f} s a step, {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB")
+"""
+
+
+@pytest.mark.gpu
+def test_on_a_real_card(tmp_path, capsys):
+    def lines(*flags):
+        command = [*COMMAND, "run", "-n", "1", *flags, write_script(tmp_path, ON_A_REAL_CARD)]
+        return subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
+
+    plain, fitted = lines(), lines("--memory", "1.5GiB")
+    assert fitted[0] == plain[0]
+    assert float(fitted[1].split()[-2]) <= 1.5
+    with capsys.disabled():
+        print(f"\nPlain: {plain[1]}. Within 1.5 GiB: {fitted[1]}")

@@ -55,6 +55,18 @@ def test_the_demo(tmp_path, ranks):
     assert float(outcome.errors.rpartition("% of the work was split")[0].rpartition(" ")[2]) > 99
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_under_fit_a_model_that_is_larger_than_the_card_trains_and_no_host_waits(tmp_path, ranks):
+    source = COUNTED.format(change="").replace("range(32)", "range(96)")
+    outcome = run(tmp_path, source, "-n", ranks, "--fit", gib=0.25)
+    assert outcome.status == 0, outcome.errors
+    assert "will wait in the host's memory" in outcome.errors
+    assert outcome.answer["peak"] < 0.6 and not outcome.answer["waits"]
+    if ranks > 1:
+        assert_ran_in_step(outcome, ranks)
+        assert outcome.answer["split"] > 0.99
+
+
 def test_under_shard_each_of_four_cards_holds_under_half_the_state(tmp_path):
     outcome = run(tmp_path, COUNTED.format(change=""), "-n", 4, "--shard", gib=0.5)
     assert_split_in_step(outcome, 4)

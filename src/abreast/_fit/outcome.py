@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from abreast._base.errors import UsageError
 from abreast._base.words import amount
 
-_WAITING = "What does not fit will wait in the host's memory, with the same answer."
-
 
 class DoesNotFit(UsageError):
     pass
@@ -85,12 +83,16 @@ def exceeded(peak: int, budget: int) -> str:
 
 def offloaded(lasting_bytes: int, budget: int, host_bytes: int, *, trains: bool) -> str:
     what = "weights, gradients and optimizer state" if trains else "the weights"
-    least = f" That is at least {amount(host_bytes)}." * bool(host_bytes)
-    return f"{what} take {amount(lasting_bytes)}, and the budget is {amount(budget)}. {_WAITING}{least}"
+    return f"{what} take {amount(lasting_bytes)}, and the budget is {amount(budget)}. {_waiting(host_bytes)}"
 
 
 def offloaded_while_loading(budget: int) -> str:
-    return f"the weights are filling the budget of {amount(budget)}. {_WAITING}"
+    return f"the weights are filling the budget of {amount(budget)}. {_waiting(0)}"
+
+
+def _waiting(host_bytes: int) -> str:
+    least = f", at least {amount(host_bytes)}," * bool(host_bytes)
+    return f"What does not fit{least} will wait in the host's memory, with the same answer."
 
 
 def host_too_small(needed: int, free: int, budget: int) -> str:
