@@ -10,7 +10,7 @@ PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 QUICK := tests/split --ignore=tests/split/shard --ignore=tests/split/models --ignore=tests/split/programs tests/ops tests/simulator tests/tools/cli/test_run.py tests/tools/plan/test_tracing.py
 STAND_IN ?= tests/stand_in
 # Those that need no card. For one alone: make benchmark BENCHMARKS=startup
-BENCHMARKS ?= speed host loader timeline startup traffic memory one_sample shard comparison one_process simulate
+BENCHMARKS ?= speed host loader timeline startup traffic memory generation one_sample shard comparison one_process simulate
 
 .PHONY: demo test test-quick test-slow test-stand-in test-libraries card lint benchmark
 

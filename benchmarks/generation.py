@@ -33,7 +33,8 @@ def generate(case):
 
 def run(launcher, case):
     command = [sys.executable, *launcher, __file__, "--generate", case]
-    done = subprocess.run(command, env={**os.environ, "OMP_NUM_THREADS": "1"}, capture_output=True, text=True)
+    variables = {"OMP_NUM_THREADS": "1", "STAND_IN_FLAGS": "0"}  # or the stand-in would say that every row has ended
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     total, seconds = done.stdout.split()
     return total, float(seconds)

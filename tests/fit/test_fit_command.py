@@ -112,8 +112,20 @@ def test_the_plan_fits_the_ddpm_on_an_a10g(tmp_path, size):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("cards", [1, 2])
+def test_the_plan_gives_the_hosts_memory_and_the_time_for_weights_that_wait_there(tmp_path, cards):
+    plan = abreast.plan(tmp_path / write_script(tmp_path, SCRIPT), 8, 4096, gpu="2.5GiB", n=cards, fit=True)
+    assert plan.fits
+    assert 4 * GIB < plan.fit.host_bytes <= 6.01 * GIB  # of 1.5 GiB of weights, their gradients and Adam's state
+    assert 8 * GIB < cards * plan.fit.moved_bytes < 15.1 * GIB
+    assert re.search(r"wait in the host's memory.*A step will take about [\d.]+ s", " ".join(str(plan).split()))
+
+
+@pytest.mark.slow
 def test_the_plan_gives_the_least_peak_where_nothing_is_enough(tmp_path):
-    plan = abreast.plan(tmp_path / write_script(tmp_path, SCRIPT), 8, 4096, gpu="4GiB", fit=True)
+    plan = abreast.plan(
+        tmp_path / write_script(tmp_path, SCRIPT), 8, 16384, gpu="4GiB", fit=True
+    )  # one weight has 2 GiB
     assert not plan.fits
     assert plan.fit.peak_bytes > 6 * GIB
     assert "smallest peak" in str(plan)
