@@ -50,10 +50,6 @@ def own_tensors(module: nn.Module) -> list[Tensor]:
     return [tensor for registry in registries for tensor in dict(registry).values() if tensor is not None]
 
 
-def is_batch_norm(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.batchnorm._BatchNorm)
-
-
 @contextmanager
 def saving_holes(is_hollow: Callable[[Any], bool]) -> Iterator[None]:
     """`torch.save` leaves a hole in its file for such a storage, and writes none of its bytes."""

@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,6 +18,8 @@ from abreast._tools.cli.program_arguments import add_program_arguments, program_
 from abreast._tools.plan.report.listener import Listener
 from abreast._tools.plan.report.text import head_of
 from abreast._tools.plan.request import request_for
+
+_QUICK_SECONDS = 5  # a log is spared the progress of a plan that takes no longer
 
 
 def add_to(commands: Any) -> None:
@@ -67,6 +70,7 @@ def plan(options: argparse.Namespace) -> int:
 @contextmanager
 def _listening() -> Iterator[Listener]:
     """The sandbox's own streams lead nowhere, so it is given copies of ours."""
+    start = time.monotonic()
     with (
         os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace") as output,
         os.fdopen(os.dup(2), "w", errors="backslashreplace") as errors,
@@ -77,7 +81,7 @@ def _listening() -> Iterator[Listener]:
                 print(text, file=file, flush=True)
 
         def progress(text: str) -> None:
-            if errors.isatty():
+            if errors.isatty() or time.monotonic() - start > _QUICK_SECONDS:
                 say(errors, f"abreast: {printable(text)}...")
 
         yield Listener(functools.partial(say, output), progress)

@@ -8,18 +8,22 @@ from abreast._base.errors import UsageError
 from abreast._ops.costs.card_models import COMMON_CARDS, Card
 from abreast._run.job import Program
 from abreast._tools.plan.analysis.breakdown import Breakdown
-from abreast._tools.plan.analysis.caveats import coverage, doubts, is_close
-from abreast._tools.plan.analysis.growth import at_size, growth_of
+from abreast._tools.plan.analysis.caveats import doubts, is_close
+from abreast._tools.plan.analysis.coverage import coverage
+from abreast._tools.plan.analysis.growth import at_size, growth_of, limit_of
+from abreast._tools.plan.analysis.inference_remedies import InferenceRemedies
 from abreast._tools.plan.analysis.largest_batch import Batches
-from abreast._tools.plan.analysis.remedies import Remedies
+from abreast._tools.plan.analysis.loop_growth import rounds_of
 from abreast._tools.plan.analysis.replay import Budget, fits, peak_of
 from abreast._tools.plan.analysis.study import Study
-from abreast._tools.plan.analysis.whole_run import WholeRun, whole_run
+from abreast._tools.plan.analysis.training_remedies import TrainingRemedies
+from abreast._tools.plan.analysis.whole_run import whole_run
 from abreast._tools.plan.analysis.with_fit import start_fitting
 from abreast._tools.plan.report.figures import Basis
 from abreast._tools.plan.report.listener import SILENT, Listener
-from abreast._tools.plan.report.results import Plan
+from abreast._tools.plan.report.results import Plan, Stage
 from abreast._tools.plan.report.text import head_of
+from abreast._tools.plan.tracing.rewrites import lasting_bytes
 from abreast._tools.plan.tracing.trace import Trace
 from abreast._tools.plan.tracing.trace_runner import Runner, with_runner
 from abreast._tools.plan.tracing.traced_run import Run, Variant
@@ -35,14 +39,33 @@ def plan_of(
         _refuse_empty(study)
         if size is not None:
             study = Study(runner, at_size(study, size), card)
-        listener.progress("the first steps are traced. Looking at the rest of the run")
-        surveyed = study.start(surveys=True, trainers=study.run.trainers)()
-        whole = surveyed if isinstance(surveyed, Run) else None
-        if whole is not None and size is None and any(each.largest is not None for each in whole.survey.scans.values()):
-            study = Study(runner, dataclasses.replace(study.variant, scans=whole.survey.scans), card)
-        return _plan(study, whole, fit, listener)
+        if study.run.trains:
+            runner.progress("the first steps are traced. Looking at the rest of the run")
+            study, whole = _with_survey(runner, study, is_sized=size is not None)
+        else:
+            study = _with_longer_guess(runner, study)
+            whole = study.run
+        return _plan(study, whole, fit, listener._replace(progress=runner.progress))
 
-    return with_runner(card, work)
+    return with_runner(card, work, listener.progress)
+
+
+def _with_survey(runner: Runner, study: Study, *, is_sized: bool) -> tuple[Study, Run | None]:
+    """A trace of the whole run, and the study of the first steps with the largest examples that it found."""
+    whole = study.start(surveys=True, scans_data=True, trainers=study.run.trainers)()
+    if not isinstance(whole, Run):
+        return study, None
+    if not is_sized and any(each.largest for each in whole.survey.scans.values()):
+        study = Study(runner, dataclasses.replace(study.variant, scans=whole.survey.scans), study.budget.card)
+    return study, whole
+
+
+def _with_longer_guess(runner: Runner, study: Study) -> Study:
+    """The number that is guessed for a token may be the very one that ends a loop."""
+    other = study.with_other_guesses and study.with_other_guesses()
+    if isinstance(other, Run) and len(other.call_starts) > len(study.run.call_starts):
+        return Study(runner, dataclasses.replace(study.variant, guesses_otherwise=True), study.budget.card)
+    return study
 
 
 def _refuse_empty(study: Study) -> None:
@@ -50,57 +73,65 @@ def _refuse_empty(study: Study) -> None:
     if not peak.allocated:
         advice = "" if budget.card.is_cpu else " on a GPU. For a script that trains on the CPU, pass `--gpu cpu`"
         raise UsageError(f"the script put no tensor{advice or ' in memory'}.")
-    if not run.trace.modules and not run.backward_passes and not run.steps:
+    if not run.trace.modules and not run.trains:
         raise UsageError("the script ended before it ran any model, so there is nothing to plan.")
 
 
-def _verdict(study: Study, whole: Run | None) -> tuple[Plan, bool]:
-    """Also whether an input may be larger than it has assumed."""
+def _verdict(study: Study, whole: Run | None) -> Plan:
     trace, budget = study.trace, study.budget
-    stages, leak = WholeRun((), None) if whole is None else whole_run(whole, budget)
-    if whole is not None and study.peak.fits:
-        later = peak_of(whole.trace, budget)
-        is_worse = later.allocated > _WORSE * study.peak.allocated and (leak is None or len(stages) > 1)
-        trace = whole.trace if is_worse or not later.fits else trace
-    plan, (covers, is_open) = _of_trace(study, trace, budget), coverage(study.run, whole)
-    runs_out = leak is not None and leak.runs_out
+    rounds, leak = (None, None) if whole is None else rounds_of(whole, budget)
+    stages: tuple[Stage, ...] = ()
+    if whole is not None and whole.trains:
+        stages, leak_in_training = whole_run(whole, budget)
+        leak = leak or leak_in_training
+        if study.peak.fits:
+            later = peak_of(whole.trace, budget)
+            is_worse = later.allocated > _WORSE * study.peak.allocated and (leak is None or len(stages) > 1)
+            trace = whole.trace if is_worse or not later.fits else trace
+    plan, runs_out = _of_trace(study, trace, budget), leak is not None and leak.runs_out
     changes: dict[str, Any] = {"fits": plan.fits and not runs_out, "is_close": plan.is_close and not runs_out}
-    return dataclasses.replace(plan, covers=covers, phases=stages, leak=leak, **changes), is_open
+    return dataclasses.replace(plan, phases=stages, leak=leak, rounds=rounds, **changes)
+
+
+def _has_table_of_sizes(study: Study) -> bool:
+    """In inference, weights that overflow or a loop that grows say more than the input's size."""
+    if study.run.trains:
+        return True
+    grows = any(each.cache_per_round or each.results_per_round for each in study.run.holdings)
+    return not grows and lasting_bytes(study.trace) < study.budget.nbytes
 
 
 def _plan(study: Study, whole: Run | None, fit: bool, listener: Listener) -> Plan:
     run, peak, budget = study.run, study.peak, study.budget
-    with_other_guesses = study.start(guesses_otherwise=True) if run.guessed_at else None
+    covers, unseen, size_may_grow = coverage(run, whole)
     fitting = start_fitting(study)
     fitted = fitting() if fit else None
     if isinstance(fitted, str):
         raise UsageError(f"it could not be traced with --fit: {fitted}")
     if fitted is not None and fitted.trace is not None and not peak.fits:
         plan = _of_trace(study, fitted.trace, fitted.budget)
-        plan = dataclasses.replace(plan, fit=fitted.choice, covers=coverage(run, None)[0], is_close=False)
+        covers = coverage(run, None).covers if run.trains else covers
+        plan = dataclasses.replace(plan, fit=fitted.choice, covers=covers, unseen=unseen, is_close=False)
         listener.verdict(head_of(plan))
-        return dataclasses.replace(plan, notes=tuple(doubts(study, with_other_guesses)))
-    plan, is_open = _verdict(study, whole)
-    pending_growth = functools.cache(growth_of(study, run.inputs) if run.inputs else lambda: None)
-    if is_open and plan.fits and (growth := pending_growth()) is not None:
-        limit = f"It fits up to a {growth.dimension} of about {growth.largest_size}: plan for another with --size."
-        plan = dataclasses.replace(plan, covers=f"{plan.covers} {limit}")
+        return dataclasses.replace(plan, notes=tuple(doubts(study)))
+    plan = dataclasses.replace(_verdict(study, whole), covers=covers, unseen=unseen)
+    has_sizes = run.inputs is not None and _has_table_of_sizes(study)
+    pending_growth = functools.cache(growth_of(study, run.inputs) if run.inputs and has_sizes else lambda: None)
+    if size_may_grow and plan.fits and (growth := pending_growth()) is not None:
+        plan = dataclasses.replace(plan, unseen=f"{unseen} {limit_of(growth)}".strip())
     listener.verdict(head_of(plan))
     if peak.fits and not plan.fits:  # remedies for the first steps would be beside the point
-        return dataclasses.replace(
-            plan, batch=run.inputs.batch if run.inputs else None, notes=tuple(doubts(study, with_other_guesses))
-        )
+        return dataclasses.replace(plan, batch=run.inputs.batch if run.inputs else None, notes=tuple(doubts(study)))
     listener.progress("trying other batches, sizes and remedies")
-    trains = run.backward_passes or run.steps
-    remedies = Remedies(study, None if fit or peak.fits else fitting) if trains else None
+    remedies = (TrainingRemedies if run.trains else InferenceRemedies)(study, None if fit or peak.fits else fitting)
     batches = None if run.inputs is None else Batches(study, run.inputs)
-    if remedies is not None and batches is not None:
+    if batches is not None:
         remedies.consider(batches)
-    max_batch, basis = (None, Basis.NOT_TRACED) if batches is None or batches.is_cut_through else batches.largest()
+    max_batch, basis = (None, Basis.NOT_TRACED) if batches is None or batches.is_cut_through else batches.largest
     growth = pending_growth()
-    ranked = () if remedies is None else remedies.ranked(listener.progress)
-    notes = list(doubts(study, with_other_guesses))
-    if growth is None and run.inputs is not None and run.inputs.size is not None:
+    ranked = remedies.ranked(listener.progress)
+    notes = list(doubts(study))
+    if growth is None and has_sizes and run.inputs is not None and run.inputs.size is not None:
         notes.append(
             f"There is no table of sizes, since the script could not be run with another than {run.inputs.size}."
         )
@@ -120,7 +151,8 @@ def _plan(study: Study, whole: Run | None, fit: bool, listener: Listener) -> Pla
 
 def _of_trace(study: Study, trace: Trace, budget: Budget) -> Plan:
     peak = study.peak if trace is study.trace else peak_of(trace, budget)
-    breakdown = Breakdown(trace, peak)
+    breakdown, calls = Breakdown(trace, peak), study.run.call_starts
+    is_early = peak.runs_out_at is not None and bool(calls) and peak.runs_out_at < calls[0]
     return Plan(
         command=study.variant.program.command,
         gpu=budget.card.name,
@@ -145,4 +177,6 @@ def _of_trace(study: Study, trace: Trace, budget: Budget) -> Plan:
         notes=(),
         timeline=breakdown.timeline(),
         is_close=is_close(trace, budget, peak.fits),
+        trains=study.run.trains,
+        runs_out_before_model_at=str(trace.operations[peak.runs_out_at or 0].site.line) if is_early else None,
     )

@@ -30,7 +30,8 @@ class Breakdown:
         return [*parts, (self._operation.site, Kind.TEMPORARIES, rest)]
 
     def by_kind(self) -> dict[str, int]:
-        return {kind.value: sum(nbytes for _, each, nbytes in self._parts() if each is kind) for kind in Kind}
+        parts = self._parts()
+        return {kind.value: sum(nbytes for _, each, nbytes in parts if each is kind) for kind in Kind}
 
     def by_module(self) -> tuple[Share, ...]:
         """Each includes the modules within it."""

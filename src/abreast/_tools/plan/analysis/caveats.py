@@ -1,11 +1,10 @@
 """A trace has no data, so it can be wrong in known ways. A plan lists those that apply."""
 
-import math
 from collections.abc import Iterable, Iterator
 
 from abreast._base.frames import Line
 from abreast._tools.plan.analysis.replay import Budget, fits
-from abreast._tools.plan.analysis.study import Pending, Study
+from abreast._tools.plan.analysis.study import Study
 from abreast._tools.plan.tracing.trace import Trace
 from abreast._tools.plan.tracing.traced_run import Run
 from abreast._tools.plan.tracing.training_phases import STEPS
@@ -21,44 +20,24 @@ def is_close(trace: Trace, budget: Budget, does_fit: bool) -> bool:
     return fits(trace, budget._replace(card=other_card)) != does_fit
 
 
-def coverage(first: Run, whole: Run | None) -> tuple[str, bool]:
-    """What a verdict covers, and whether an input may be larger than any that was seen."""
-    if whole is None:
-        return "It covers only the first steps.", len(first.input_shapes) > 1
-    survey = whole.survey
-    start = f"{whole.steps} steps and what lies between them" if whole.steps else f"{len(survey.calls)} model calls"
-    extent = "the whole script" if survey.has_ended else f"the first {start}"
-    text = f"It covers {extent}" + ", with its loops shortened" * survey.is_shortened
-    varied = [each for each in survey.scans.values() if each.largest is not None]
-    shape = list(max((call.shape for call in survey.calls), key=math.prod, default=()))
-    if varied and all(each.is_complete for each in varied):
-        return f"{text}, and the largest example, in a batch of {shape}.", False
-    if varied:
-        seen, examples = sum(each.seen for each in varied), sum(each.examples for each in varied)
-        return f"{text}, and inputs up to {shape}: the largest in {seen:,} of {examples:,} examples.", True
-    if len(whole.input_shapes) > 1 or 0 in survey.scans:
-        return f"{text}, and inputs up to {shape}. Later ones may be larger.", True
-    return f"{text}.", False
-
-
-def doubts(study: Study, with_other_guesses: Pending | None) -> Iterator[str]:
+def doubts(study: Study) -> Iterator[str]:
     run, budget = study.run, study.budget
-    if not run.backward_passes and not run.steps:
+    if not run.trains:
         yield "No backward pass was seen, so this is the memory of inference. Training would need more."
     elif run.steps < STEPS:
         seen = "Only one" if run.steps else "No"
         yield f"{seen} optimizer step was seen. A later one would hold the optimizer's state beside the activations."
     if unknown := [line for line, is_known in run.selections.items() if not is_known]:
-        yield f"A shape depended on data at {_listed(unknown)}. A trace has none, so the largest was assumed."
+        yield f"A shape depended on data at {listed(unknown)}. A trace has none, so the largest was assumed."
     if known := [line for line, is_known in run.selections.items() if is_known]:
-        yield f"A shape depended on data at {_listed(known)}. Other batches than the first may need more."
-    if with_other_guesses is not None:
-        other = with_other_guesses()
-        if not isinstance(other, Run) or _sizes(other.trace) != _sizes(run.trace):
-            lines = _listed([line for line, is_count in run.guessed_at.items() if is_count] or run.guessed_at)
+        yield f"A shape depended on data at {listed(known)}. Other batches than the first may need more."
+    if study.with_other_guesses is not None:
+        other = study.with_other_guesses()
+        if not isinstance(other, Run) or _differs(other.trace, study):
+            lines = listed([line for line, is_count in run.guessed_at.items() if is_count] or run.guessed_at)
             effect = "A shape or a branch depended" if isinstance(other, Run) else "A shape may have depended"
             yield f"{effect} on data that was read at {lines}. A trace has to guess it, so the real peak may be higher."
-    if len(run.input_shapes) > 1:
+    if len(run.input_shapes) > 1 and run.trains:
         shapes = " and ".join(str(list(shape)) for shape in sorted(run.input_shapes)[:2])
         yield f"The input's shape depended on data: it was {shapes}. A larger batch later on would need more."
     if run.has_compiled:
@@ -69,10 +48,15 @@ def doubts(study: Study, with_other_guesses: Pending | None) -> Iterator[str]:
         yield f"One trace takes {run.seconds:.0f} seconds, so some were left out. Less data would make it faster."
 
 
+def _differs(other: Trace, study: Study) -> bool:
+    theirs, ours = _sizes(other), _sizes(study.run.trace)
+    return theirs != ours if study.variant.last_call is None else not theirs <= ours  # that one stops early
+
+
 def _sizes(trace: Trace) -> set[object]:
     return {(each.site, each.nbytes) for each in trace.storages if each.nbytes > _SMALL_BYTES}
 
 
-def _listed(lines: Iterable[Line]) -> str:
+def listed(lines: Iterable[Line]) -> str:
     names = list(map(str, lines))
     return ", ".join(names[:_MOST_LINES]) + " and elsewhere" * (len(names) > _MOST_LINES)

@@ -32,6 +32,15 @@ def growth_of(study: Study, inputs: Inputs) -> Callable[[], Growth | None]:
     return lambda: (found := search()) and _table(study, inputs, own, *found)
 
 
+def limit_of(growth: Growth) -> str:
+    """What can be said of inputs that are larger than any that was seen."""
+    if not growth.largest_size:
+        return ""
+    if 1.1 * growth.largest_size < _MOST_GROWTH * growth.size:
+        return f"It fits up to a {growth.dimension} of about {growth.largest_size}: plan for another with --size."
+    return f"It fits at a {growth.dimension} of {max(each.size for each in growth.sizes if each.fits)} too."
+
+
 def at_size(study: Study, size: int) -> Variant:
     if (inputs := study.run.inputs) is not None and inputs.size == size:
         return study.variant
@@ -68,7 +77,8 @@ def _table(study: Study, inputs: Inputs, own: int, knob: Knob, probe: int, probe
         middle = math.isqrt(enough * too_large) + 1
         is_fine = middle < too_large and fits(scaling.at(middle, study.budget.card), study.budget)
         enough, too_large = (middle, too_large) if is_fine else (enough, min(middle, too_large - 1))
-    return Growth("resolution" if inputs.is_image else "sequence length", own, power, tuple(rows), terms, enough)
+    dimension = "sequence length" if not inputs.is_image else "resolution" if power > 1 else "width"
+    return Growth(dimension, own, power, tuple(rows), terms, enough)
 
 
 def _has_size(own: Inputs, knob: Knob, size: int, inputs: Inputs) -> bool:

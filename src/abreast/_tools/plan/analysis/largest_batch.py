@@ -1,7 +1,6 @@
 """A script at other batches, and the largest that fits."""
 
 import functools
-import math
 from typing import Any
 
 from abreast._tools.plan.analysis.replay import fits, peak_of
@@ -31,7 +30,8 @@ class Batches:
         rows = self._rows(self.own)
         probe = self._ranks * (rows // 2 if rows >= 4 else 2 * rows)
         self.is_cut_through = self.own < self._ranks  # and so says nothing of a batch that gives each rank a row
-        knobs = () if self.is_cut_through else batch_knobs(study.variant.program, inputs)
+        is_settled = self.is_cut_through or (rows == 1 and not study.peak.fits)  # no smaller batch is left to try
+        knobs = () if is_settled else batch_knobs(study.variant.program, inputs)
         if found := study.search(((knob, probe) for knob in knobs), lambda _, *trial: self._has_batch(*trial))():
             self.knob, self._traces[probe] = found[0], found[2].trace
             self.scaling = Scaling({self._rows(batch): trace for batch, trace in self._traces.items()})
@@ -64,6 +64,7 @@ class Batches:
         basis = Basis.TRACED if batch in self._traces else Basis.SCALED if self.scaling else Basis.ASSUMED
         return self.estimated(batch), basis
 
+    @functools.cached_property
     def largest(self) -> tuple[int, Basis]:
         """It is searched for among scaled traces, and then traced."""
         budget, own = self._study.budget, self._rows(self.own)
@@ -91,10 +92,3 @@ class Batches:
             else:
                 too_many = middle
         return enough
-
-    @property
-    def has_pairs(self) -> bool:
-        """Whether a tensor grows as the square of the batch, as a contrastive loss's does."""
-        if (scaling := self.scaling) is None:
-            return False
-        return any(math.isclose(scaling.power(at), 2) for at in range(len(scaling.larger.storages)))

@@ -1,11 +1,15 @@
 """A trace's allocations, replayed through a device's allocator."""
 
 from collections import defaultdict
+from contextlib import suppress
 from typing import NamedTuple
 
 from abreast._ops.costs.allocator import Block, CachingAllocator, ExpandableAllocator, OutOfMemory, PlainAllocator
 from abreast._ops.costs.card_models import Card
 from abreast._tools.plan.tracing.trace import Trace
+
+_MOST_RESERVED = 1.5  # times what is allocated
+_ROOMS = 1.1, 1.25, 1.5, 2
 
 
 class Budget(NamedTuple):
@@ -29,14 +33,23 @@ class Peak(NamedTuple):
     between_operators: int  # leaves out the scratch that kernels take
     at: int  # the index of the operation
     fits: bool
+    runs_out_at: int | None = None  # the operation
 
 
 def peak_of(trace: Trace, budget: Budget) -> Peak:
     """Where the run does not fit, the figures are those of a card with room to spare."""
+    reached: list[int] = []
     try:
-        return _replay(trace, budget.allocator(budget.nbytes))
+        return _replay(trace, budget.allocator(budget.nbytes), reached)
     except OutOfMemory:
-        return _replay(trace, budget.allocator(float("inf")))._replace(fits=False)
+        runs_out_at = len(reached)
+    peak = _replay(trace, budget.allocator(float("inf")))
+    # Tensors that keep growing leave every smaller block in the cache, which only a full card makes it give back.
+    for room in _ROOMS if peak.reserved > _MOST_RESERVED * peak.allocated else ():
+        with suppress(OutOfMemory):
+            peak = _replay(trace, budget.allocator(room * max(peak.allocated, budget.nbytes)))
+            break
+    return peak._replace(fits=False, runs_out_at=runs_out_at)
 
 
 def fits(trace: Trace, budget: Budget) -> bool:

@@ -1,5 +1,6 @@
 """A script's first trace, and the further ones that are compared with it."""
 
+import bisect
 import dataclasses
 import functools
 import itertools
@@ -9,7 +10,9 @@ from typing import Any
 from abreast._ops.costs.card_models import Card
 from abreast._tools.plan.analysis.replay import Budget, peak_of
 from abreast._tools.plan.tracing.batch_override import Knob
+from abreast._tools.plan.tracing.forward_loops import LONG_LOOP
 from abreast._tools.plan.tracing.inputs import Inputs
+from abreast._tools.plan.tracing.stretching import ForwardLoop
 from abreast._tools.plan.tracing.trace_runner import Runner, TraceFailed
 from abreast._tools.plan.tracing.traced_run import Run, Variant
 
@@ -24,15 +27,31 @@ Search = Callable[[], tuple[Knob, int, Run] | None]
 class Study:
     def __init__(self, runner: Runner, variant: Variant, card: Card) -> None:
         self._runner = runner
-        self.variant = variant
-        self.run = runner.first(variant)
+        self.run = runner.first(dataclasses.replace(variant, last_call=None))
         self.trace = self.run.trace
         self.budget = Budget(card, variant.ranks, self.run.is_expandable)
         self.peak = peak_of(self.trace, self.budget)
+        self.variant = dataclasses.replace(
+            variant,
+            loop_lines=self.run.loop_lines,
+            skips_calls=self.run.skips_calls,
+            culprits=self.run.culprits,
+            scans=self.run.survey.scans,
+            last_call=_last_call(self.run, self.peak.at),
+        )
+        if (loop := (self.variant.last_call or (0, None))[1]) is not None and self.peak.at < loop.starts[-1]:
+            self.trace = self.trace.until(loop.starts[-1])  # as the further traces are
         self._traces_left = max(_SECONDS_FOR_FURTHER_TRACES // self.run.seconds, _FEWEST_FURTHER_TRACES)
         self.is_large = len(self.trace.operations) > _MANY_OPERATIONS  # so a trace that can be scaled is not run
         self.was_cut_short = False
         self._has_imported = False
+
+    @functools.cached_property
+    def with_other_guesses(self) -> Pending | None:
+        """The run that shows whether a guessed value mattered, if there was any."""
+        if not self.run.guessed_at:
+            return None
+        return functools.cache(self.start(guesses_otherwise=not self.variant.guesses_otherwise))
 
     def start(self, variant: Variant | None = None, **changes: Any) -> Pending:
         if self._traces_left <= 0:
@@ -71,3 +90,15 @@ class Study:
             return None
 
         return wait
+
+
+def _last_call(run: Run, peak_at: int) -> tuple[int, ForwardLoop | None] | None:
+    """Where further traces of inference can stop, since they have seen the peak and the rest would be slow."""
+    if run.trains:
+        return None
+    for loop in run.forward_loops:
+        is_within_another = any(each.starts[0] <= loop.end < each.end for each in run.forward_loops if each is not loop)
+        is_slow = loop.end - loop.starts[-1] > LONG_LOOP
+        if loop.first_skipped_call is not None and is_slow and peak_at < loop.end and not is_within_another:
+            return loop.first_skipped_call, loop
+    return None if run.survey.has_ended else (bisect.bisect_right(run.call_starts, peak_at), None)

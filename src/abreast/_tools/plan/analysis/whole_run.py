@@ -13,10 +13,10 @@ from abreast._tools.plan.tracing.short_loops import ROUNDS, Loop
 from abreast._tools.plan.tracing.trace import Kind, Phase, Trace
 from abreast._tools.plan.tracing.traced_run import Run
 
-_ROUNDS_IF_UNKNOWN = 10_000
+ROUNDS_IF_UNKNOWN = 10_000
 _FARTHEST_TOLD = 20  # times the run's length
-_LEAST_LEAK = 1 << 14  # bytes in a round. A list of losses keeps less.
-_IF_WATCHED = "Keep its .item() or .detach().cpu() there, and compute what is only watched under torch.no_grad()."
+LEAST_LEAK = 1 << 14  # bytes in a round. A list of losses keeps less.
+IF_KEPT = "Keep its .item() or .detach().cpu() there, and compute what is only watched under torch.no_grad()."
 _IF_DIFFERENTIATED = (
     "A later backward needs all that. Call backward() on each step's own loss, since gradients add up, and detach any "
     "state that one step hands to the next."
@@ -81,13 +81,13 @@ def _leak(run: Run, loop: Loop, highs: list[int], budget: Budget) -> Leak | None
     """What a round makes, and later rounds do not replace."""
     trace, starts, last = run.trace, loop.starts, loop.starts[-1]
     kept = [_kept(trace, start, stop, last) for start, stop in pairwise(starts[1:4])]
-    if (nbytes := min(sum(trace.storages[at].nbytes for at in each) for each in kept)) < _LEAST_LEAK:
+    if (nbytes := min(sum(trace.storages[at].nbytes for at in each) for each in kept)) < LEAST_LEAK:
         return None
     rounds = _rounds(loop, lambda until: bool(_kept(trace, starts[1], starts[2], until)))
     out_at = _round_out_of_memory(loop, highs, budget, nbytes)
     read_later = {at for each in trace.operations[last:] if each.phase is Phase.BACKWARD for at in each.reads}
-    fix = _IF_WATCHED if read_later.isdisjoint(kept[1]) else _IF_DIFFERENTIATED
-    holder = _holder(trace, kept[1], starts[2], starts[3])
+    fix = IF_KEPT if read_later.isdisjoint(kept[1]) else _IF_DIFFERENTIATED
+    holder = holder_of(trace, kept[1], starts[2], starts[3])
     return Leak(nbytes, str(holder), out_at, rounds, out_at <= rounds, fix)
 
 
@@ -96,19 +96,19 @@ def _growing_tensor(run: Run, loop: Loop, highs: list[int], budget: Budget) -> L
     trace = run.trace
     # A loader that fetches one batch ahead leaves its first round empty.
     copies = [list(_larger_copies(trace, *loop.starts[at : at + 3])) for at in (1, 2)]
-    if (nbytes := min(sum(copy.added for copy in each) for each in copies)) < _LEAST_LEAK:
+    if (nbytes := min(sum(copy.added for copy in each) for each in copies)) < LEAST_LEAK:
         return None
     most, line, _ = max(copies[-1], key=lambda copy: copy.added)
     out_at = _round_out_of_memory(loop, highs, budget, nbytes + most)  # a tensor is there twice while it is copied
     rounds = _rounds(loop, lambda until: _is_handed_on(trace, loop, until))
     trains = any(each.phase is Phase.BACKWARD for each in trace.operations[loop.starts[1] : loop.starts[4]])
-    fix = _IF_WATCHED if trains else _IF_PREDICTIONS.get(run.framework or "", _IF_WATCHED)
+    fix = IF_KEPT if trains else _IF_PREDICTIONS.get(run.framework or "", IF_KEPT)
     return Leak(nbytes, str(line), out_at, rounds, out_at <= rounds, fix)
 
 
 def _rounds(loop: Loop, lasts_until: Callable[[int], bool]) -> int:
     """Those of the real run. An outer loop multiplies them if what has built up lasts through its next round."""
-    rounds, outer = loop.length or _ROUNDS_IF_UNKNOWN, loop.outer
+    rounds, outer = loop.length or ROUNDS_IF_UNKNOWN, loop.outer
     while outer is not None and len(later := [at for at in outer.starts if at > loop.starts[-1]]) > 1:
         if not lasts_until(later[1]):
             break
@@ -144,7 +144,7 @@ def _round_out_of_memory(loop: Loop, highs: list[int], budget: Budget, added_per
     return 4 + max(math.ceil(room / added_per_round), 0)
 
 
-def _holder(trace: Trace, kept: list[int], start: int, stop: int) -> Line:
+def holder_of(trace: Trace, kept: list[int], start: int, stop: int) -> Line:
     """The last line of a round that makes something from what is kept, and whose result outlives the round."""
     descendants: set[int | None] = set(kept)
     line = trace.storages[kept[-1]].site.line

@@ -23,6 +23,7 @@ _COLOURS = {
     "weights": "#0072b2",
     "optimizer_state": "#cc79a7",
     "gradients": "#009e73",
+    "cache": "#f0e442",
     "activations": "#e69f00",
     "temporaries": "#56b4e9",
 }

@@ -75,6 +75,7 @@ class Remedy:
     note: str  # a caveat, or why it does not help
     basis: Basis
     time_ratio: float = 1  # a rough estimate of a step's, on each card
+    exactness: str = "yes"  # or "no" or "unknown". `exact` is true only for the first.
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,18 @@ class Leak:
     steps: int  # that the loop has, or is taken to have
     runs_out: bool
     fix: str
+
+
+@dataclass(frozen=True)
+class Rounds:
+    """Of the loop of forwards that matters most."""
+
+    line: str
+    count: int
+    traced: int  # the others follow from their growth
+    is_complete: bool  # or the loop has more
+    cache_bytes_per_round: int
+    out_of_memory_at: int | None  # a round
 
 
 @dataclass(frozen=True, repr=False)
@@ -123,6 +136,10 @@ class Plan:
     is_close: bool = False
     phases: tuple[Stage, ...] = ()
     leak: Leak | None = None
+    unseen: str = ""  # what the verdict does not cover, and could need more
+    trains: bool = True
+    rounds: Rounds | None = None
+    runs_out_before_model_at: str | None = None  # a line
 
     def to_json(self) -> str:
         return json.dumps({"format": 1, **dataclasses.asdict(self)}, indent=1) + "\n"

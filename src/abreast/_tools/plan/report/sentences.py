@@ -25,7 +25,7 @@ def kind_name(kind: str) -> str:
 def verdict(plan: Plan) -> str:
     where = f"the {plan.gpu}" if plan.gpus == 1 else f"each of {plan.gpus} ranks on the {plan.gpu}"
     where += " with --fit" * (plan.fit is not None and plan.fit.has_remedies and plan.fit.fits)
-    return f"{'Fits' if plan.fits else 'Does not fit'} on {where}"
+    return f"{'Does not fit' if not plan.fits else 'Probably fits' if plan.unseen else 'Fits'} on {where}"
 
 
 def figures(plan: Plan) -> str:
@@ -41,6 +41,12 @@ def trouble(plan: Plan) -> str:
         fate = f"It {fate}" if leak.runs_out else f"It would run {fate.removeprefix('runs ')}, of {leak.steps:,}"
         cause = f"each step adds {amount(leak.bytes_per_step)}, which the result of {leak.line} holds on to"
         return f"{fate}: {cause}. {leak.fix}"
+    if plan.runs_out_before_model_at is not None:
+        return f"It runs out of memory at {plan.runs_out_before_model_at}, before the model is first called."
+    if (rounds := plan.rounds) is not None and rounds.out_of_memory_at is not None:
+        fate = "runs out of memory" if rounds.out_of_memory_at <= rounds.count else "would run out of memory"
+        cause = f": each adds {amount(rounds.cache_bytes_per_round)} to a cache" * bool(rounds.cache_bytes_per_round)
+        return f"The loop at {rounds.line} {fate} at about round {rounds.out_of_memory_at:,}{cause}."
     worst = max(plan.phases, key=lambda each: each.peak_allocated_bytes, default=None)
     if plan.fits or worst is None or worst.name == "training":
         return ""
@@ -50,7 +56,14 @@ def trouble(plan: Plan) -> str:
 
 def extent(plan: Plan) -> str:
     close = " This is a close call: 5% of the memory decides it, and a plan can be that far off."
-    return plan.covers + close * plan.is_close
+    return " ".join(filter(None, [plan.covers, _untraced_rounds(plan), plan.unseen])) + close * plan.is_close
+
+
+def _untraced_rounds(plan: Plan) -> str:
+    if (rounds := plan.rounds) is None or rounds.count == rounds.traced:
+        return ""
+    length = f"{'at least ' * (not rounds.is_complete)}{rounds.count:,} rounds"
+    return f"The loop at {rounds.line} has {length}: {rounds.traced} were traced, and the rest are extrapolated."
 
 
 def phases(plan: Plan) -> Table:
@@ -85,7 +98,8 @@ def shares(plan: Plan, heading: str, held: list[Share]) -> Table:
 
 
 def kinds(plan: Plan) -> list[Share]:
-    return [Share(kind_name(kind), nbytes) for kind, nbytes in plan.breakdown.items() if nbytes or kind != "other"]
+    shown = (each for each in plan.breakdown.items() if each[1] or (plan.trains and each[0] not in ("cache", "other")))
+    return [Share(kind_name(kind), nbytes) for kind, nbytes in shown]
 
 
 def main_lines(plan: Plan, count: int) -> list[Share]:
@@ -155,7 +169,7 @@ def remedy_cells(remedy: Remedy) -> list[str]:
         amount(remedy.peak_allocated_bytes),
         _yes(remedy.fits),
         cost,
-        _yes(remedy.exact),
+        remedy.exactness,
         f"{remedy.time_ratio:.1f}×",
     ]
 

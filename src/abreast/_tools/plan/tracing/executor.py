@@ -4,8 +4,10 @@ Values that come from the script's data and from no weight are computed, since c
 labels. All others are left unknown.
 """
 
+import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from torch import Tensor, nn
 from abreast import _torch
 from abreast._base.errors import UsageError
 from abreast._base.frames import Line, stack, user_line
+from abreast._base.patching import patched
 from abreast._base.trees import leaves, tensors_in
 from abreast._ops.costs.allocator import MIB
 from abreast._ops.costs.card_models import Card
@@ -23,7 +26,7 @@ from abreast._ops.keys import key_of
 from abreast._ops.operators import Operator, operator_of
 from abreast._tools.plan.tracing.guesses import Guesses
 from abreast._tools.plan.tracing.hollow_tensors import hollow_storage, hollow_tensor, is_unknown, mark_unknown
-from abreast._tools.plan.tracing.selections import is_mask, selected, stand_ins
+from abreast._tools.plan.tracing.selections import Guess, is_mask, selected, stand_ins
 from abreast._torch.hollow import own_storage
 from abreast._torch.modes import storage_of
 
@@ -44,7 +47,19 @@ class Executor:
         self._card, self._guesses = card, guesses
         self._described: dict[Any, Described] = {}
         self._live_bytes = 0
+        self._wants_shapes = self._examples_need_values = self._has_guessed_shape = False
         self.selections: dict[Line, bool] = {}  # where a shape depended on values, and whether those were known
+
+    def for_shapes(self, load: Callable[[int], Any], index: int) -> Any:
+        """Load an example without computing its large tensors, unless its shapes turn out to depend on them."""
+        if not self._examples_need_values:
+            reads, self._has_guessed_shape = self._guesses.reads, False
+            with suppress(Exception), patched(self, _wants_shapes=True), patched(self._guesses, read_at={}):
+                example = load(index)
+                if reads == self._guesses.reads and not self._has_guessed_shape:
+                    return example
+            self._examples_need_values = True
+        return load(index)
 
     def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], on_host: bool) -> tuple[Any, Any, list[Tensor]]:
         """The result, the call's description if it touched counted memory, and its tensor arguments."""
@@ -66,6 +81,7 @@ class Executor:
         if is_known and not is_counted and _is_light(operator, tensors):
             return kernel(*args, **kwargs), None, []
         is_selection = operator.shape_depends_on_values and (op is not aten.index.Tensor or any(map(is_mask, args[1])))
+        self._has_guessed_shape |= is_selection and not is_known
         if is_selection and is_counted:
             values = args[1] if op in (aten.index.Tensor, aten.masked_select.default) else args[0]
             self.selections[user_line()] = not any(_is_unknown(each) for each in leaves(values) if each is not None)
@@ -82,17 +98,20 @@ class Executor:
             except RuntimeError:
                 if on_host:  # and not for want of a card's kernel
                     raise
-        for position in described.written:
-            mark_unknown(storage_of(tensors[position]))
         result = mapped(described.results, (Made, Given), lambda each: _hollow(each, tensors))
         if isinstance(result, Tensor) and result.dtype is torch.bool:
             self._guesses.follow_condition(op, args, kwargs, result)
+        for position in described.written:
+            mark_unknown(storage_of(tensors[position]))
         return result, described, tensors
 
     def _guess(self, op: Any, tensor: Tensor) -> Any:
         if op is aten._local_scalar_dense.default:
             return self._guesses.read(tensor)
         return True  # `equal` and `allclose` stand in assertions
+
+    def _length_guess(self, op: Any) -> Guess:
+        return functools.partial(self._guesses.loops.length, op.name())
 
     def _results(
         self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Tensor], selects: bool, is_known: bool
@@ -103,7 +122,7 @@ class Executor:
             written = operator_of(op).surely_written and tensors[0].layout is torch.strided
             return Given(0, layout_of(tensors[0]), False) if written else NotImplemented
         if selects:
-            return NotImplemented if is_known else selected(op, args) or NotImplemented
+            return NotImplemented if is_known else selected(op, args, self._length_guess(op)) or NotImplemented
         try:
             return results_of(op, args, kwargs)
         except (NotImplementedError, RuntimeError) as error:
@@ -126,7 +145,7 @@ class Executor:
                 "Give it one with torch.library.register_fake."
             )
         else:
-            result = op(*stand_ins(op, args), **kwargs)
+            result = op(*stand_ins(op, args, self._length_guess(op)), **kwargs)
         if not is_known:
             # The lengths of a packed sequence follow from lengths that the host knows.
             for each in leaves(result)[: 1 if op is aten._pack_padded_sequence.default else None]:
@@ -148,7 +167,7 @@ class Executor:
         if nbytes <= _SMALL_BYTES:
             return True
         is_float = described.made[0].layout.dtype.is_floating_point
-        if is_float and (not on_host or not is_known or _is_making_module()):
+        if is_float and (not on_host or not is_known or self._wants_shapes or _is_making_module()):
             return False
         is_small = nbytes <= _MOST_COMPUTED_BYTES or (on_host and not is_float)
         return is_small and self._live_bytes + nbytes <= _MOST_LIVE_BYTES

@@ -12,10 +12,14 @@ from torch import Tensor
 from abreast import _torch
 from abreast._base.frames import Line, user_line
 from abreast._base.patching import patched
+from abreast._base.trees import tensors_in
+from abreast._tools.plan.tracing.guessed_loops import GuessedLoops, is_asserted
 from abreast._tools.plan.tracing.hollow_tensors import is_unknown
 from abreast._torch import modes
 
 _TRUTHS = {"all": True, "_is_all_true": True, "any": False, "_is_any_true": False}
+_MATCHES = {"eq": False, "isin": False, "ne": True}
+_EXTREMES = 2**30, 0  # one of which ends a loop that waits for a number to rise or to fall
 _MOST_ELEMENTS_COPIED = 2**22
 
 
@@ -27,6 +31,8 @@ class Guesses:
 
     def __init__(self) -> None:
         self.is_alternative = False
+        self.reads = 0
+        self.loops = GuessedLoops()
         self.read_at: dict[Line, bool] = {}  # whether what was read there is a count or a condition
 
     def of(self, tensor: Tensor) -> Any:
@@ -38,19 +44,34 @@ class Guesses:
 
     def read(self, tensor: Tensor) -> Any:
         line = user_line()
+        self.reads += 1
         self.read_at[line] = self.read_at.get(line, False) or not tensor.is_floating_point()
+        if failures := self.loops.gives_way(line):
+            return not self.of(tensor) if tensor.dtype is torch.bool else type(self.of(tensor))(_EXTREMES[failures % 2])
         return self.of(tensor)
 
     def follow_condition(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> None:
-        """Keep conditions consistent with the numbers, so that `isfinite(loss)` holds and `isnan(loss)` does not."""
-        truth = _TRUTHS.get(op.overloadpacket.__name__)
-        if truth is None and torch.Tag.pointwise in op.tags:
+        """Keep conditions consistent with the numbers, so that `isfinite(loss)` holds and `isnan(loss)` does not.
+
+        An unknown token is none in particular, so that a loop which stops at one runs to its full length.
+        """
+        name, tensors = op.overloadpacket.__name__, tensors_in(args)
+        is_match = any(hasattr(modes.storage_of(each), "abreast_is_match") for each in tensors)
+        truth = None if is_match and not is_asserted() else _TRUTHS.get(name)
+        if name in _MATCHES and _compares_tokens(tensors) and not is_asserted():
+            truth, is_match = _MATCHES[name] != bool(kwargs.get("invert")), True
+        elif truth is None and torch.Tag.pointwise in op.tags:
             with suppress(RuntimeError):
-                samples = _torch.tree_map_only(Tensor, lambda x: torch.tensor(self.of(x), dtype=x.dtype), args)
-                truth = bool(op(*samples, **kwargs))
+                truth = bool(op(*_torch.tree_map_only(Tensor, self._sample, args), **kwargs))
         elif truth is None and args and isinstance(args[0], Tensor):
-            truth = bool(self.of(args[0]))
+            truth = bool(self._sample(args[0]))
         modes.storage_of(result).abreast_truth = bool(truth)
+        if is_match:
+            modes.storage_of(result).abreast_is_match = True
+
+    def _sample(self, tensor: Tensor) -> Tensor:
+        is_known = tensor.dtype is torch.bool and not is_unknown(modes.storage_of(tensor))
+        return tensor.any() if is_known else torch.tensor(self.of(tensor), dtype=tensor.dtype)
 
     @contextmanager
     def in_lists_and_arrays(self) -> Iterator[None]:
@@ -80,3 +101,9 @@ class Guesses:
             tolist=guessing(Tensor.tolist, as_list),
         ):
             yield
+
+
+def _compares_tokens(tensors: list[Tensor]) -> bool:
+    """Whether one unknown tensor of integers is compared with known ones."""
+    unknown = [each for each in tensors if is_unknown(modes.storage_of(each))]
+    return len(unknown) == 1 and unknown[0].dtype in (torch.int32, torch.int64)

@@ -10,31 +10,41 @@ from collections.abc import Iterator, Sequence, Set
 from contextlib import AbstractContextManager
 from importlib.machinery import SourceFileLoader
 from importlib.util import decode_source
-from typing import Any, TypeGuard
+from pathlib import Path
+from typing import Any, NamedTuple, TypeGuard
 
-from abreast._base.frames import is_users
+from abreast._base.frames import Line, is_users
 from abreast._base.patching import around, wrapped
 
-SHORTENER = "__abreast_shortener__"
+SHORTENER, FORWARD_LOOPS = "__abreast_shortener__", "__abreast_forward_loops__"
 _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
 _sites = itertools.count()
 
 Hook = tuple[ast.expr, str, list[ast.expr]]  # a value, the method that it goes through, and what that may evaluate
 
 
-def with_hooks(source: bytes, trainers: Set[str]) -> bytes:
-    """`trainers` are the names of functions that are known to train."""
+class Hooked(NamedTuple):
+    """Which loops get hooks."""
+
+    trainers: Set[str] | None  # those that train, unless it is None. It names functions that are known to.
+    lines: Set[Line]  # and each `for` around one of these, at which a model is called again and again
+
+
+def with_hooks(source: bytes, path: str, hooked: Hooked) -> bytes:
     try:
         tree = ast.parse(text := decode_source(source))
     except (SyntaxError, ValueError):
         return source
     hooks: dict[ast.expr, tuple[str, list[ast.expr]]] = {}
-    for value, method, others in _hooks(tree, trainers):  # nested loops find the same value
-        hooks.setdefault(value, (method, []))[1].extend(others)
+    for value, method, others in () if hooked.trainers is None else _hooks(tree, hooked.trainers):
+        hooks.setdefault(value, (f"{SHORTENER}.{method}", []))[1].extend(others)  # nested loops find the same value
+    for loop in _loops_around(tree, {each.number for each in hooked.lines if Path(each.file) == Path(path).absolute()}):
+        if loop.iter not in hooks:
+            hooks[_enumerated(loop.iter)] = f"{FORWARD_LOOPS}.values", []
     insertions = []
     for value, (method, others) in hooks.items():
         lazily = "".join(f", lambda: ({ast.unparse(each)})" for each in dict.fromkeys(others))
-        insertions += [(value.lineno, value.col_offset, f"{SHORTENER}.{method}({next(_sites)}, (")]
+        insertions += [(value.lineno, value.col_offset, f"{method}({next(_sites)}, (")]
         insertions += [(value.end_lineno or 0, value.end_col_offset or 0, f"){lazily})")]
     lines = text.encode().split(b"\n")
     for number, column, words in sorted(insertions, reverse=True):
@@ -42,13 +52,14 @@ def with_hooks(source: bytes, trainers: Set[str]) -> bytes:
     return in_utf_8(lines) if insertions else source
 
 
-def hooks_in_imports(trainers: Set[str]) -> AbstractContextManager[None]:
+def hooks_in_imports(hooked: Hooked) -> AbstractContextManager[None]:
     """The same for the user's own modules."""
 
     def get_code(stock: Any, loader: SourceFileLoader, name: str) -> Any:
         if not is_users(loader.path):
             return stock(loader, name)
-        return compile(with_hooks(loader.get_data(loader.path), trainers), loader.path, "exec", dont_inherit=True)
+        source = with_hooks(loader.get_data(loader.path), loader.path, hooked)
+        return compile(source, loader.path, "exec", dont_inherit=True)
 
     return wrapped(SourceFileLoader, get_code=around(get_code))
 
@@ -78,6 +89,19 @@ def _hooks(tree: ast.Module, trainers: Set[str]) -> Iterator[Hook]:
             yield from _counters(loop, [each.test for each in branches if not _leaves_loop(each)])
         for branch in branches:
             yield from _periods(branch.test)
+
+
+def _loops_around(tree: ast.Module, lines: Set[int]) -> Iterator[ast.For]:
+    loops = (each for each in ast.walk(tree) if isinstance(each, ast.For))
+    return (loop for loop in loops if any(loop.lineno <= each <= (loop.end_lineno or 0) for each in lines))
+
+
+def _enumerated(values: ast.expr) -> ast.expr:
+    """`enumerate` hides the length of what it is given."""
+    match values:
+        case ast.Call(func=ast.Name(id="enumerate"), args=[inner, *_]) if not isinstance(inner, ast.Starred):
+            return inner
+    return values
 
 
 def _calls(node: ast.AST) -> set[str]:

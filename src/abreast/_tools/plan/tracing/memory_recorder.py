@@ -18,13 +18,16 @@ from abreast._ops.costs.scratch import PRODUCTS, blas_workspaces
 from abreast._ops.costs.shapes import Given, Made, layout_of
 from abreast._simulator.machine import CPU, Machine, Properties
 from abreast._tools.plan.tracing.executor import Executor
+from abreast._tools.plan.tracing.guessed_loops import Culprits
 from abreast._tools.plan.tracing.guesses import Guesses
+from abreast._tools.plan.tracing.hollow_tensors import is_unknown, mark_unknown
 from abreast._tools.plan.tracing.trace import Kind, Operation, Phase, Site, Storage
 from abreast._torch import hollow
 from abreast._torch.modes import storage_of
 
 WORKSPACE_MODULE = "(library workspaces)"
 _MOST_OPERATIONS = 500_000
+_LIKELIHOODS = "nll_loss_forward", "nll_loss2d_forward"
 _END = KernelCall("abreast.end.default", {}, ())
 
 
@@ -52,6 +55,8 @@ class MemoryRecorder:
         self.step = 0
         self.is_stepping = False
         self.when_full: Callable[[], None] = lambda: None
+        self.when_stuck: Callable[[Culprits], None] = lambda culprits: None
+        self.ignored_targets: dict[int, list[int] | None] = {}  # by a mean likelihood's operation, if they are known
         self._process = os.getpid()
         self._lock = threading.RLock()
         self._sites: dict[Site, Site] = {}
@@ -63,14 +68,19 @@ class MemoryRecorder:
         result, described, tensors = self.executor.run(op, args, kwargs, on_host)
         if described is not None and (self.card.is_cpu or not on_host) and os.getpid() == self._process:
             with self._lock:
+                if described.call.name in _LIKELIHOODS:
+                    self.ignored_targets[len(self.operations)] = _ignored(tensors[1], described.call["ignore_index"])
                 self._record(described, tensors, result)
+                last = self.operations[-1]
+                if last.phase is Phase.FORWARD and (culprits := self.guesses.loops.more_culprits(last.site)):
+                    self.when_stuck(culprits)
                 if len(self.operations) == _MOST_OPERATIONS:
                     self.when_full()
         return result
 
     def _record(self, described: Described, tensors: list[Tensor], result: Any) -> None:
         site, phase = self._whereabouts()
-        reads = tuple(self._index_of(tensor, site) for tensor in tensors)
+        reads = tuple(self._read(tensor, site) for tensor in tensors)
         makes: list[int | None] = []
         for expected, tensor in zip(leaves(described.results), leaves(result), strict=False):
             is_new = isinstance(expected, Made | Given) and isinstance(tensor, Tensor)
@@ -99,7 +109,7 @@ class MemoryRecorder:
         site = Site(user_line(), self.modules[-1] or (of_node.module if of_node else ""))
         return self._sites.setdefault(site, site)
 
-    def _index_of(self, tensor: Tensor, site: Site) -> int | None:
+    def _read(self, tensor: Tensor, site: Site) -> int | None:
         storage = _storage(tensor)
         if (life := getattr(storage, "abreast_life", None)) is not None:
             return int(life.index)
@@ -135,9 +145,26 @@ class MemoryRecorder:
             if module is not None:
                 life.record.site = life.record.site._replace(module=module)
 
+    def forget(self, tensor: Tensor) -> None:
+        """Take it to need no memory, and to have no known values."""
+        mark_unknown(storage := storage_of(tensor))
+        if (life := getattr(storage, "abreast_life", None)) is not None:
+            life.record.nbytes = 0
+
+    def index_of(self, tensor: Tensor) -> int | None:
+        """Of its storage in the trace."""
+        life = getattr(storage_of(tensor), "abreast_life", None)
+        return None if life is None else int(life.index)
+
     def end(self) -> None:
         """Give what was made after the last operator a moment at which it is alive."""
         self.operations.append(Operation(_END, (), (), (), (), self._site(), Phase.FORWARD, self.step))
+
+
+def _ignored(targets: Tensor, ignored: int) -> list[int] | None:
+    """The positions of those that a loss leaves out, if the targets are known."""
+    is_known = not is_unknown(_storage(targets))
+    return (targets.flatten() == ignored).nonzero().flatten().tolist() if is_known else None
 
 
 def _storage(tensor: Tensor) -> Any:

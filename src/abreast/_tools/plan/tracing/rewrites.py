@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import accumulate
 
 from abreast._base.words import words
@@ -59,6 +59,18 @@ def with_8_bit_state(trace: Trace) -> Trace:
         return min(elements + elements // 64, storage.nbytes) if is_quantized else storage.nbytes
 
     return _resized(with_fused_optimizer(trace), nbytes_of)
+
+
+def with_narrower(trace: Trace, kinds: Collection[Kind], bits: float, *, axes: int | None = None) -> Trace:
+    """With so many bits for each element of the floating-point tensors of these kinds, unless they have fewer."""
+
+    def nbytes_of(storage: Storage) -> int:
+        layout = storage.layout
+        if storage.kind not in kinds or not layout.dtype.is_floating_point or axes not in (None, len(layout.shape)):
+            return storage.nbytes
+        return min(int(storage.nbytes * bits / 8 / layout.dtype.itemsize), storage.nbytes)
+
+    return _resized(trace, nbytes_of)
 
 
 def with_accumulation(trace: Trace) -> Trace:

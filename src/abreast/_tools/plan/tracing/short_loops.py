@@ -7,7 +7,7 @@ What happens once in a period happens early.
 import builtins
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Set, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +17,8 @@ from torch.utils.data import DataLoader
 
 from abreast._base.patching import patched, wrapped
 from abreast._tools.plan.tracing.framework_periods import early_evaluation
-from abreast._tools.plan.tracing.loop_hooks import SHORTENER, hooks_in_imports
+from abreast._tools.plan.tracing.largest_example import largest_among
+from abreast._tools.plan.tracing.loop_hooks import SHORTENER
 from abreast._torch import loaders
 
 ROUNDS = 5  # enough to tell what a loop keeps from what it replaces
@@ -51,6 +52,7 @@ def _near(landmarks: Iterable[Lazy]) -> list[int]:
 class Shortener:
     def __init__(self, now: Callable[[], int]) -> None:
         self.loops: list[Loop] = []
+        self.has_shortened_varied_list = False  # to its first members and its largest
         self._now = now
         self._of_iterators: WeakKeyDictionary[Any, Loop] = WeakKeyDictionary()
         self._running: list[Loop] = []
@@ -70,6 +72,9 @@ class Shortener:
         if isinstance(values, range):
             near = (each for each in _near(landmarks) if each in values)
             given = sorted({*values[:ROUNDS], *values[-1:], *near}, key=values.index)
+        elif isinstance(values, list | tuple) and len(values) > ROUNDS and (largest := largest_among(values)):
+            given = [values[at] for at in sorted({*range(ROUNDS), *largest})]
+            self.has_shortened_varied_list = True
         if isinstance(values, Sized) and not isinstance(values, DataLoader):
             with suppress(TypeError, OverflowError):
                 length = len(values)
@@ -133,10 +138,9 @@ class Shortener:
         return not self._running or self._running[-1].starts[-1] <= loop.starts[0]
 
     @contextmanager
-    def installed(self, trainers: Set[str]) -> Iterator[None]:
+    def installed(self) -> Iterator[None]:
         with (
             patched(builtins, **{SHORTENER: self}),
-            hooks_in_imports(trainers),
             early_evaluation(ROUNDS),
             wrapped(loaders.LoaderIterator, __next__=lambda stock: lambda iterator: self._next_batch(stock, iterator)),
             wrapped(DataLoader, __len__=lambda stock: lambda loader: min(stock(loader), ROUNDS)),

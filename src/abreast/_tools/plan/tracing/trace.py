@@ -4,9 +4,10 @@ Views are not operators here. Each argument is given by its layout and its place
 the operator again.
 """
 
+import bisect
 import enum
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from abreast._base.frames import Line
@@ -28,6 +29,7 @@ class Kind(enum.StrEnum):
     OPTIMIZER_STATE = "optimizer_state"
     ACTIVATIONS = "activations"
     TEMPORARIES = "temporaries"
+    CACHE = "cache"  # what the rounds of a loop of forwards add to, and the model reads again
     OTHER = "other"  # what the script put on the card before it began to train
 
 
@@ -71,6 +73,11 @@ class Trace:
     storages: list[Storage]
     modules: dict[str, Module] = field(default_factory=dict)  # those that were called
     cache_emptied_at: tuple[int, ...] = ()
+
+    def until(self, stop: int) -> "Trace":
+        """Its first operations, with their storages."""
+        storages = self.storages[: bisect.bisect_left(self.storages, stop, key=lambda each: each.born)]
+        return replace(self, operations=self.operations[:stop], storages=storages)
 
     @property
     def flops(self) -> int:

@@ -1,12 +1,14 @@
 """Traced runs of a script, from a sandbox that imports its libraries once and forks for each."""
 
 import ast
+import dataclasses
 import gc
 import importlib
 import importlib.util
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,13 +25,15 @@ from abreast._run.job import Program
 from abreast._run.sandbox.forks import Forks
 from abreast._run.sandbox.process import in_sandbox
 from abreast._simulator.simulation import running
+from abreast._tools.plan.report.listener import SILENT, Tell, never_silent
 from abreast._tools.plan.tracing.loop_hooks import with_hooks
 from abreast._tools.plan.tracing.memory_recorder import HollowMachine
-from abreast._tools.plan.tracing.traced_run import Run, Variant, trace_run
+from abreast._tools.plan.tracing.traced_run import Retry, Run, Variant, trace_run
 from abreast._torch.modes import finish_importing
 
 T = TypeVar("T")
 _MOST_AT_ONCE = 4
+_MOST_SECONDS_FOR_FIRST = 600  # a script may load its data for minutes
 _COLLECTIONS = 2000, 20, 1000
 _MOST_BYTES_SIDE_BY_SIDE = 3 * GIB // 2
 
@@ -39,27 +43,38 @@ class TraceFailed(UsageError):
 
 
 class Runner:
-    def __init__(self, machine: HollowMachine) -> None:
+    def __init__(self, machine: HollowMachine, progress: Tell) -> None:
         self._machine = machine
+        self.progress = progress
         self._forks = Forks()
 
     def submit(self, variant: Variant) -> Child:
         program, source = variant.program, variant.source
-        if variant.surveys and not program.is_module:
-            source = with_hooks(source or Path(program.target).read_bytes(), variant.trainers)
+        if variant.hooked and not program.is_module:
+            source = with_hooks(source or Path(program.target).read_bytes(), program.target, variant.hooked)
         substitutes = {} if source is None else {program.target: source}
         return self._forks.submit(lambda finish: trace_run(self._machine, variant, finish), substitutes)
 
     def result(self, fork: Child) -> Run:
+        if isinstance(outcome := self._outcome(fork), Retry):
+            raise TraceFailed("it met a long loop that the first trace did not.")
+        return outcome
+
+    def _outcome(self, fork: Child) -> Run | Retry:
         value, code, output = self._forks.outcome(fork)
-        if isinstance(value, Run):
+        if isinstance(value, Run | Retry):
             return value
+        if code == -signal.SIGKILL and time.monotonic() - fork.started > (most := self._forks.most_seconds_each):
+            value = f"gave up after {most:.0f} seconds, in which the script did not get through its first steps."
         raise TraceFailed(_with_output(value or _death(code), output))
 
     def first(self, variant: Variant) -> Run:
         """The run that later ones are compared with. It shows what they will cost."""
         _import(_leading_imports(variant.program))
-        run = self.result(self.submit(variant))
+        self._forks.most_seconds_each = _MOST_SECONDS_FOR_FIRST
+        while isinstance(run := self._outcome(self.submit(variant)), Retry):
+            self.progress(run.reason)
+            variant = dataclasses.replace(variant, **run.changes)
         self._forks.most_seconds_each = 100 + 10 * run.seconds
         if run.resident_bytes < _MOST_BYTES_SIDE_BY_SIDE:
             self._forks.most_at_once = min(cores(), _MOST_AT_ONCE)
@@ -69,13 +84,13 @@ class Runner:
         _import(run.libraries)
 
 
-def with_runner(card: Card, work: Callable[[Runner], T]) -> T:
+def with_runner(card: Card, work: Callable[[Runner], T], progress: Tell = SILENT.progress) -> T:
     """Do `work` in a sandbox, where the script can change none of its files."""
 
     def body(finish: Callable[[Any], NoReturn]) -> None:
-        with _machine_for(card) as machine:
+        with _machine_for(card) as machine, never_silent(progress) as say:
             try:
-                finish((work(Runner(machine)), None))
+                finish((work(Runner(machine, say)), None))
             except UsageError as error:
                 finish((None, str(error)))
 

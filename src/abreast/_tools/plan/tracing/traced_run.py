@@ -1,6 +1,7 @@
 """One traced run of a script, inside the process that runs it."""
 
 import bisect
+import math
 import os
 import random
 import sys
@@ -15,7 +16,7 @@ import numpy as np
 import torch
 
 from abreast._base.errors import UsageError
-from abreast._base.frames import Line, is_users
+from abreast._base.frames import Line, is_users, user_line
 from abreast._base.limits import peak_resident_bytes
 from abreast._base.patching import patched
 from abreast._ops.costs.allocator import ALLOCATOR_VARIABLES
@@ -25,13 +26,17 @@ from abreast._run.parallel.data_parallel import transparent_data_parallel
 from abreast._run.started_scripts import execute_here
 from abreast._simulator.machine import CannotSimulate
 from abreast._split.session import Session
-from abreast._tools.plan.tracing.inputs import Inputs
-from abreast._tools.plan.tracing.largest_example import Scan, with_largest
+from abreast._tools.plan.tracing.forward_loops import ForwardLoops
+from abreast._tools.plan.tracing.guessed_loops import Culprits
+from abreast._tools.plan.tracing.inputs import Entrance, Inputs
+from abreast._tools.plan.tracing.largest_example import Scan, Scans
 from abreast._tools.plan.tracing.loading import Loading
 from abreast._tools.plan.tracing.lone_lead import LoneRank
+from abreast._tools.plan.tracing.loop_hooks import Hooked, hooks_in_imports
 from abreast._tools.plan.tracing.memory_recorder import WORKSPACE_MODULE, HollowMachine, MemoryRecorder
 from abreast._tools.plan.tracing.rewrites import drop_watchers_copies
 from abreast._tools.plan.tracing.short_loops import Loop, Shortener
+from abreast._tools.plan.tracing.stretching import ForwardLoop, Holdings, stretched
 from abreast._tools.plan.tracing.trace import Kind, Phase, Trace
 from abreast._tools.plan.tracing.training_phases import STEPS, ModelCall, Training
 from abreast._torch import hollow
@@ -56,7 +61,24 @@ class Variant:
     surveys: bool = False  # the whole run, with its loops shortened
     trainers: frozenset[str] = frozenset()  # names of the user's functions within which backward runs
     scans: dict[int, Scan] = field(default_factory=dict)  # of the data sets whose largest example is to be used
+    scans_data: bool = False  # those that are not among `scans`
+    loop_lines: frozenset[Line] | None = None  # of the calls in long loops of forwards, if it is to follow those
+    last_call: tuple[int, ForwardLoop | None] | None = None  # of a model, and the loop that a longer run skipped there
+    skips_calls: bool = True  # in those loops
+    culprits: Culprits = field(default_factory=Culprits)
     accepts: Callable[[Inputs], bool] = lambda inputs: True  # or the run ends before its first backward pass
+
+    @property
+    def hooked(self) -> Hooked | None:
+        is_plain = not self.surveys and not self.loop_lines
+        return None if is_plain else Hooked(self.trainers if self.surveys else None, self.loop_lines or frozenset())
+
+
+class Retry(NamedTuple):
+    """A run that met a loop which it could not see through, and the changes to its variant with which it can."""
+
+    changes: dict[str, Any]
+    reason: str
 
 
 class Survey(NamedTuple):
@@ -66,6 +88,7 @@ class Survey(NamedTuple):
     scans: dict[int, Scan]
     has_ended: bool
     is_shortened: bool
+    has_largest_of_list: bool
 
 
 @dataclass
@@ -76,7 +99,6 @@ class Run:
     backward_passes: int
     is_accumulating: bool
     recomputes: bool
-    mixes_rows: bool  # by BatchNorm
     optimizers: set[str]
     checkpoint_switch: str | None  # the model's own method for turning checkpointing on
     is_expandable: bool
@@ -91,14 +113,33 @@ class Run:
     framework: str | None
     trainers: frozenset[str]
     survey: Survey
+    loop_lines: frozenset[Line]  # these three as in its variant
+    skips_calls: bool
+    culprits: Culprits
+    unstretched: Trace  # as it was recorded
+    forward_loops: list[ForwardLoop]
+    holdings: list[Holdings]  # of each of those
+    call_starts: list[int]  # the first operation of each call of a model
+    first_call: Entrance | None  # of `inputs`
+    losses: list[tuple[int, int | None]]  # the operation at which each backward pass began, and its storage
+    ignored_targets: dict[int, list[int] | None]
+    gave_up_at: Line | None
+    has_optimizer: bool
+    has_graph: bool  # whether a model was called with gradients
+    findings: dict[str, Any]  # of its treatments
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.backward_passes or self.steps)
 
 
 def trace_run(machine: HollowMachine, variant: Variant, finish: Callable[[Any], NoReturn]) -> NoReturn:
-    """Finishes with a Run, or with the text of a failure."""
+    """Finishes with a Run or a Retry, or with the text of a failure."""
     started, known_modules = time.monotonic(), set(sys.modules)
     machine.claim_for_this_process()
     recorder = MemoryRecorder(machine.card_planned)
     recorder.guesses.is_alternative = variant.guesses_otherwise
+    recorder.guesses.loops.culprits = variant.culprits
     compiled: list[object] = []
     outcome_of: Callable[[BaseException | None], Any] = lambda error: None  # noqa: E731
 
@@ -108,32 +149,38 @@ def trace_run(machine: HollowMachine, variant: Variant, finish: Callable[[Any], 
         except Exception:  # which the script must not catch
             finish(f"abreast failed to sum up the trace:\n{traceback.format_exc()}")
 
-    def result(outcome: Any) -> Run | str:
+    def result(outcome: Any) -> Run | Retry | str:
         if machine.unsimulated:
             return f"{machine.unsimulated[0]} The script went on without it, as it would not on a card."
-        if training.inputs is not None:
-            check_inputs(training.inputs)
+        first, loops = training.first_call, training.forward_loops
+        if not has_ended and not training.backward_passes and variant.loop_lines is None and loops.lines:
+            patient = {"loop_lines": frozenset(loops.lines), "scans_data": True}
+            return Retry(patient, f"following the loop at {max(loops.lines)} to its end")
+        if first is not None:
+            check_inputs(first.inputs)
         training.models.search()
         training.label()
         recorder.end()
         trace = Trace(recorder.operations, recorder.storages, training.called, tuple(recorder.cache_emptied_at))
-        _sort_unlabelled(trace, training.first_operation)
+        _sort_unlabelled(trace, first.entrance.at if first else None)
         if variant.ranks == 1:  # split tensors are not added in place on a real rank either
             drop_watchers_copies(trace)
+        forward_loops = _forward_loops(loops, variant, has_ended=has_ended)
+        whole, holdings = stretched(trace, forward_loops) if forward_loops else (trace, [])
+        shortened = shortener.has_shortened, shortener.has_shortened_varied_list
         roots = [module for name, module in training.models if "." not in name and name in training.called]
         return Run(
-            trace,
-            training.inputs,
+            whole,
+            first.inputs if first else None,
             recorder.step,
             training.backward_passes,
             training.is_accumulating,
             training.recomputes,
-            training.mixes_rows,
             training.optimizer_names,
             next((name for name in _CHECKPOINT_SWITCHES for root in roots if hasattr(root, name)), None),
             any("expandable_segments:True" in os.environ.get(name, "") for name in ALLOCATOR_VARIABLES)
             or (Session.current is not None and Session.current.has_expandable_segments),
-            training.input_shapes,
+            first.shapes if first else set(),
             recorder.guesses.read_at,
             recorder.executor.selections,
             bool(compiled),
@@ -143,16 +190,39 @@ def trace_run(machine: HollowMachine, variant: Variant, finish: Callable[[Any], 
             outcome,
             training.framework,
             training.trainers,
-            Survey(shortener.loops, training.calls, training.step_ends, scans, has_ended, shortener.has_shortened),
+            Survey(shortener.loops, training.calls, training.step_ends, scans.found, has_ended, *shortened),
+            variant.loop_lines or frozenset(),
+            variant.skips_calls,
+            variant.culprits,
+            trace,
+            forward_loops,
+            holdings,
+            loops.call_starts,
+            first.entrance if first else None,
+            training.losses,
+            recorder.ignored_targets,
+            training.gave_up_at,
+            bool(training.optimizers),
+            training.has_graph,
+            training.findings,
         )
 
     def check_inputs(inputs: Inputs) -> None:
         if not variant.accepts(inputs):
             finish("the change did not reach the model's input.")
 
-    training = Training(recorder, conclude, finish)
+    def retry(culprits: Culprits) -> None:
+        finish(Retry({"culprits": culprits}, f"cutting short the loop at {user_line()}, which needs data"))
+
+    recorder.when_stuck = retry
+    scans = Scans(variant.scans, recorder.executor, scans_new=variant.scans_data)
+    training = Training(recorder, conclude)
+    training.forward_loops.skips_calls = variant.skips_calls
+    training.follows_long_loops = variant.loop_lines is not None
+    training.last_call = variant.last_call[0] if variant.last_call else math.inf
+    training.clock = lambda: time.process_time() - scans.seconds
     training.on_inputs, training.surveys = check_inputs, variant.surveys
-    shortener, scans, has_ended = Shortener(lambda: len(recorder.operations)), dict(variant.scans), False
+    shortener, has_ended = Shortener(lambda: len(recorder.operations)), False
     for treat in variant.treatments:
         treat(training)
     loading = Loading(training)
@@ -169,8 +239,10 @@ def trace_run(machine: HollowMachine, variant: Variant, finish: Callable[[Any], 
             hidden_launcher(),
             transparent_data_parallel(),
             loading.installed(),
-            with_largest(scans, scans_new=variant.surveys),
-            *([shortener.installed(variant.trainers)] if variant.surveys else []),
+            scans.installed(),
+            *([hooks_in_imports(variant.hooked)] if variant.hooked else []),
+            *([training.forward_loops.cutting_short()] if variant.loop_lines else []),
+            *([shortener.installed()] if variant.surveys else []),
             *([Session(LoneRank(variant.ranks)).active()] if variant.ranks > 1 else []),
         ):
             stack.enter_context(context)
@@ -185,9 +257,31 @@ def trace_run(machine: HollowMachine, variant: Variant, finish: Callable[[Any], 
             if not isinstance(error, SystemExit) or error.code:
                 if variant.surveys and recorder.step >= STEPS:  # the shortening may be to blame
                     conclude()
+                if any(each.counted_starts for each in training.forward_loops.loops):  # or a skipped call's result
+                    changes = {"skips_calls": False, "loop_lines": frozenset(training.forward_loops.lines)}
+                    finish(Retry(changes, f"{_line_of(error)} failed. Tracing again with every call of the model"))
+                if training.forward_loops.loops:  # or a loop that was cut short
+                    training.gave_up_at = _line_of(error)
+                    conclude()
                 finish(_failure(error, recorder))
         has_ended = True
         conclude()
+
+
+def _forward_loops(loops: ForwardLoops, variant: Variant, *, has_ended: bool) -> list[ForwardLoop]:
+    """A run that stops where it would begin to skip a loop takes that loop's length from the run that went on."""
+    stopped_in, found = loops.skipping, loops.end(has_ended=has_ended)
+    if stopped_in is not None and variant.last_call is not None and (known := variant.last_call[1]) is not None:
+        stopped_in.rounds_left = max(
+            known.traced + known.untraced - stopped_in.traced - len(stopped_in.counted_starts), 0
+        )
+        stopped_in.growing_rounds, stopped_in.still_grows = known.growing_rounds, known.still_grows
+    return found
+
+
+def _line_of(error: BaseException) -> Line:
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if is_users(each.filename)]
+    return Line(frames[-1].filename, frames[-1].lineno or 0) if frames else user_line()
 
 
 def _noting_compilation(compiled: list[object]) -> AbstractContextManager[None]:

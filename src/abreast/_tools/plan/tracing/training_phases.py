@@ -17,9 +17,11 @@ from abreast import _torch
 from abreast._base.frames import Line, in_users_code, module_name, stack, user_line
 from abreast._base.patching import patched, wrapped
 from abreast._run.step_watcher import StepWatcher, has_weights
-from abreast._tools.plan.tracing.inputs import Inputs, inputs_of, largest_tensor, learn_order
+from abreast._tools.plan.tracing.forward_loops import ForwardLoops
+from abreast._tools.plan.tracing.inputs import FirstCall, Inputs, largest_tensor
 from abreast._tools.plan.tracing.memory_recorder import MemoryRecorder
 from abreast._tools.plan.tracing.module_names import Models
+from abreast._tools.plan.tracing.skipped_calls import tensors_of
 from abreast._tools.plan.tracing.trace import Kind, Module
 from abreast._torch import hollow
 
@@ -32,6 +34,8 @@ Forward = Callable[..., Any]
 # Takes a module that the script calls from outside any other and its forward, and gives what to call instead.
 Wrapper = Callable[[nn.Module, Forward], Forward]
 _SURVEY_SECONDS, _MOST_SURVEY_SECONDS = 4, 40  # beyond its first steps
+_MOST_SECONDS_WITHOUT_STEP = 25
+_LEAST_CALLS_WITHOUT_STEP = 20  # however long they take
 _SURVEY_LENGTH = 5  # times as long as those took
 _FRAMEWORKS = {
     "transformers": "Trainer",
@@ -51,26 +55,27 @@ class ModelCall(NamedTuple):
 
 class Training(StepWatcher):
     sees_inner_calls = True
-    most_seconds_between_steps = 60
 
-    def __init__(self, recorder: MemoryRecorder, stop: Callable[[], NoReturn], fail: Callable[[str], NoReturn]) -> None:
+    def __init__(self, recorder: MemoryRecorder, stop: Callable[[], NoReturn]) -> None:
         super().__init__()
-        self._recorder, self._stop, self._fail = recorder, stop, fail
+        self._recorder, self._stop = recorder, stop
         recorder.when_full = self._give_up
         self._passes_since_step: Counter[Line] = Counter()
-        self._knows_order = self._is_in_backward = False
-        self._first_caller: tuple[int, Line | None] = 0, None
+        self._is_in_backward = False
+        self._first_calls: dict[bool, FirstCall] = {}  # with gradients and without
+        self.forward_loops = ForwardLoops(recorder)
+        self.forward_loops.awaits_backward = lambda: bool(self.optimizers)
+        self.follows_long_loops = False  # or it stops at one that comes before any backward pass
+        self.last_call = math.inf  # of a model, before which it stops
+        self.gave_up_at: Line | None = None
         self.models = Models()
         self.called: dict[str, Module] = {}
-        self.first_operation: int | None = None  # of the first call that trains
-        self.inputs: Inputs | None = None
-        self.input_shapes: set[tuple[int, ...]] = set()  # each time that call was made
+        self.losses: list[tuple[int, int | None]] = []  # the operation at which each backward began, and its storage
         self.loaded: tuple[tuple[int, ...], int | None] = (), None  # the latest batch's shape, and its loader's size
         self.optimizer_names: set[str] = set()
         self.backward_passes = 0
         self.is_accumulating = False
-        self.mixes_rows = False
-        self.recomputes = False
+        self.recomputes = self.has_graph = False
         self.framework: str | None = None  # that calls backward
         self.trainers: frozenset[str] = frozenset()  # the user's functions within which it does
         self.surveys = False  # whether it goes on after the first steps, for as long as that is quick
@@ -78,67 +83,93 @@ class Training(StepWatcher):
         self.step_ends: list[int] = []
         self._began = 0.0
         self._deadline = math.inf
+        self._last_progress = 0.0
+        self.clock: Callable[[], float] = time.process_time
         self.wrappers: list[Wrapper] = []
         self.before_backward: list[Callable[[], None]] = []
+        self.after_backward: list[Callable[[], None]] = []
+        self.findings: dict[str, Any] = {}  # of treatments
         self.on_inputs: Callable[[Inputs], None] = lambda inputs: None
 
+    @property
+    def first_call(self) -> FirstCall | None:
+        """The first that trains, or for inference the first of all."""
+        calls = [each for has_graph, each in self._first_calls.items() if has_graph or not self.backward_passes]
+        return min(calls, key=lambda each: each.entrance.at, default=None)
+
     def around_call(self, stock: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        running, forward = self._recorder.modules, functools.partial(stock, module)
-        if len(running) == 1 and _torch.backward_id() < 0 and has_weights(module):
-            self._before_model(module, (args, kwargs))
-            for wrapper in self.wrappers:
-                forward = wrapper(module, forward)  # type: ignore[assignment]
+        forward = functools.partial(stock, module)
+        if len(self._recorder.modules) > 1 or _torch.backward_id() >= 0 or not has_weights(module):
+            return self._within(module, forward, args, kwargs)
+        given = [*args, *kwargs.values()]
+        self._before_model(module, given)
+        for wrapper in self.wrappers:
+            forward = wrapper(module, forward)  # type: ignore[assignment]
+        result = self.forward_loops.answer(functools.partial(self._within, module, forward, args, kwargs), given)
+        if not self.has_graph and torch.is_grad_enabled():
+            self.has_graph = any(each.requires_grad for each in tensors_of(result))
+        return result
+
+    def _within(self, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
+        running, name = self._recorder.modules, self.models.name_of(module)
         self.recomputes |= _torch.backward_id() >= 0
-        name = self.models.name_of(module)
         if name is not None and name not in self.called:
             self.called[name] = Module(name, type(module).__name__, not hollow.children(module))
-        self.mixes_rows |= module.training and hollow.is_batch_norm(module)
-        if not self._knows_order and self.inputs is not None and "batch_first" in vars(module) and args:
-            self._knows_order = True
-            if isinstance(args[0], Tensor) and args[0].dim() == 3:
-                learn_order(self.inputs, module, args[0])
+        if args and (first_call := self._first_calls.get(torch.is_grad_enabled())) is not None:
+            first_call.meet(module, args[0])
         running.append(name or running[-1] or type(module).__name__)
         try:
             return forward(*args, **kwargs)
         finally:
             running.pop()
 
-    def _before_model(self, model: nn.Module, arguments: Any) -> None:
+    def _before_model(self, model: nn.Module, given: list[Any]) -> None:
         self.models.meet(model)
+        self._recorder.guesses.loops.start_afresh()
+        self.forward_loops.meet(model, given)
         if not self.calls_since_step:
             self._label_weights()
-        self._began, x = self._began or time.monotonic(), largest_tensor(arguments)
-        if self.count_call() or time.monotonic() > self._deadline:
-            self._give_up()
-        if self.surveys:
-            trainable = sum(
-                each.numel() for each in model.parameters() if each.requires_grad and not nn.parameter.is_lazy(each)
-            )
-            shape = () if x is None else tuple(x.shape)
-            self.calls.append(
-                ModelCall(len(self._recorder.operations), user_line(), torch.is_grad_enabled(), trainable, shape)
-            )
-        if not torch.is_grad_enabled() or x is None:
+            self._last_progress = self.clock()  # loading the data does not count
+        self.calls_since_step += 1
+        self._began = self._began or self.clock()
+        self._stop_if_due()
+        x, now = largest_tensor(given), len(self._recorder.operations)
+        if self.surveys and self.forward_loops.skipping is None:
+            weights = (each for each in model.parameters() if each.requires_grad and not nn.parameter.is_lazy(each))
+            trainable, shape = sum(each.numel() for each in weights), () if x is None else tuple(x.shape)
+            self.calls.append(ModelCall(now, user_line(), torch.is_grad_enabled(), trainable, shape))
+        if x is None:
             return
-        caller = id(model), user_line()
-        if self.backward_passes:
-            self.input_shapes |= {tuple(x.shape)} if caller == self._first_caller else set()
-        # A model may be tried on an example or two before it is trained, to print a summary or to build lazy layers.
-        elif self.inputs is None or (self._first_caller[0] == id(model) and x.numel() > math.prod(self.inputs.shape)):
-            self.first_operation, self._first_caller = len(self._recorder.operations), caller
-            self.inputs, self.input_shapes, self._knows_order = inputs_of(model, x), {tuple(x.shape)}, False
-            self.inputs.loaded_shape, self.inputs.loader_batch = self.loaded
+        first = self._first_calls.get(has_graph := torch.is_grad_enabled())
+        is_repeated = first is not None and first.caller == (id(model), user_line())
+        if first is not None and is_repeated and (self.backward_passes or not self.optimizers):
+            first.shapes.add(tuple(x.shape))
+        elif not self.backward_passes and (first is None or first.is_outdone_by(model, x)):
+            first = self._first_calls[has_graph] = FirstCall(model, given, x, self._recorder)
+            first.inputs.loaded_shape, first.inputs.loader_batch = self.loaded
+
+    def _stop_if_due(self) -> None:
+        loops = self.forward_loops
+        if loops.count > self.last_call or (loops.is_long and not self.follows_long_loops and not self.backward_passes):
+            self._stop()
+        is_slow = self.clock() - self._last_progress > _MOST_SECONDS_WITHOUT_STEP
+        if is_slow and self.calls_since_step > _LEAST_CALLS_WITHOUT_STEP:
+            self._give_up()
+        if self.clock() > self._deadline and loops.skipping is None:
+            self._stop()
 
     def _give_up(self) -> None:
-        if self.optimizers and not self.backward_passes:
-            self._fail(f"{user_line()} runs for too long before training starts: make it shorter, or skip it.")
+        self.gave_up_at = user_line()
         self._stop()
 
     def around_backward(self, stock: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_in_backward:  # only the script's own call sees the virtual card, which an early step has to
             return stock(*args, **kwargs)
-        if not self.backward_passes and self.inputs is not None:
-            self.on_inputs(self.inputs)
+        self.forward_loops.interrupt()
+        if not self.backward_passes and True in self._first_calls:
+            self.on_inputs(self._first_calls[True].inputs)
+        roots = [each for each in _torch.tree_leaves(args[:1]) if isinstance(each, Tensor)]
+        self.losses += [(len(self._recorder.operations), self._recorder.index_of(each)) for each in roots]
         if not self.backward_passes:  # the outermost, since Trainer calls Accelerate
             found = (_FRAMEWORKS.get(module_name(frame).partition(".")[0]) for frame in stack())
             self.framework = [None, *filter(None, found)][-1]
@@ -147,6 +178,8 @@ class Training(StepWatcher):
             hook()
         with patched(self, _is_in_backward=True):
             stock(*args, **kwargs)
+        for hook in self.after_backward:
+            hook()
         self.backward_passes += 1
         self._label_gradients()
         keeps_graph = any(args[2:4]) or kwargs.get("retain_graph") or kwargs.get("create_graph")
@@ -159,8 +192,8 @@ class Training(StepWatcher):
     def _have_enough(self) -> None:
         if not self.surveys:
             self._stop()
-        seconds = min(max(_SURVEY_LENGTH * (time.monotonic() - self._began), _SURVEY_SECONDS), _MOST_SURVEY_SECONDS)
-        self._deadline = min(self._deadline, time.monotonic() + seconds)
+        seconds = min(max(_SURVEY_LENGTH * (self.clock() - self._began), _SURVEY_SECONDS), _MOST_SURVEY_SECONDS)
+        self._deadline = min(self._deadline, self.clock() + seconds)
 
     def _step_early(self) -> None:
         if not self.optimizers:
@@ -177,6 +210,7 @@ class Training(StepWatcher):
 
     def after_step(self, optimizer: Optimizer, steps: int) -> None:
         self._recorder.is_stepping = False
+        self.forward_loops.interrupt()
         self.is_accumulating |= max(self._passes_since_step.values(), default=0) > 1
         self._passes_since_step.clear()
         self.step_ends.append(len(self._recorder.operations))
