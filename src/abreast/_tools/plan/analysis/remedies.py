@@ -167,6 +167,10 @@ class Remedies(ABC):
         if not counts:
             return lambda: self._no_remedy(f"{2 * own} GPUs", "The batch has too few examples, and they cannot be cut.")
 
+        why_not = f"Each card still holds all the {self._lasting}, and whatever has to be gathered."
+        if rewrites.lasting_bytes(self._trace) > self._study.budget.nbytes and not self._run.trains:
+            return lambda: self._no_remedy(f"{counts[0]} GPUs", why_not)
+
         def estimated(ranks: int) -> Trace:
             if ranks > batches.own:
                 return in_proportion(self._trace, _WITH_HALOS * own / ranks)
@@ -180,7 +184,6 @@ class Remedies(ABC):
         )
         budget = next(enough, budgets[-1])
         name, apply = f"{budget.ranks} GPUs", f"abreast run -n {budget.ranks} {self._command}"
-        why_not = f"Each card still holds all the {self._lasting}, and whatever has to be gathered."
         pending = self._study.start(ranks=budget.ranks)
         return lambda: self._awaited(
             name,

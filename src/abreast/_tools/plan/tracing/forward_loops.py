@@ -6,6 +6,7 @@ its length is counted whatever ends it. Where even that is slow, a loader or `fo
 """
 
 import builtins
+import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -92,7 +93,7 @@ class ForwardLoops:
 
     def meet(self, model: nn.Module, given: Sequence[Any]) -> None:
         """Note a call that is about to be made, and decide whether it will be skipped."""
-        frames = list(stack())
+        frames = list(stack(sys._getframe(1)))  # with its own, the list would keep every caller's tensors in a cycle
         key = id(model), torch.is_grad_enabled(), *((id(each.f_code), each.f_lasti) for each in frames)
         call = _Call(self._places.setdefault(key, len(self._places)), shapes_of(given), self._now())
         if self.skipping is not None and self._growth(call, self.count) is None:

@@ -43,6 +43,7 @@ class Imitation:
         positions = {id(each): at for at, each in enumerate(given) if _is_state(each)}
         leaves, self._structure = tree_flatten(result, is_leaf=lambda each: id(each) in positions)
         self._leaves = [_Given(positions[id(each)]) if id(each) in positions else _form(each) for each in leaves]
+        leaves.clear()  # torch's walker leaves that list in a cycle
 
     def result(self, earlier: "Imitation", growth: int, given: Sequence[Any], forget: Callable[[Tensor], None]) -> Any:
         """What the call would return once its shapes have grown `growth` more times as they did since `earlier`."""
