@@ -73,6 +73,8 @@ def _refuse_empty(study: Study) -> None:
     if not peak.allocated:
         advice = "" if budget.card.is_cpu else " on a GPU. For a script that trains on the CPU, pass `--gpu cpu`"
         raise UsageError(f"the script put no tensor{advice or ' in memory'}.")
+    if run.is_stuck and not run.trains and peak.fits:
+        raise UsageError(f"gave up at {run.gave_up_at}, which goes on for too long: make it shorter, or skip it.")
     if not run.trace.modules and not run.trains:
         raise UsageError("the script ended before it ran any model, so there is nothing to plan.")
 

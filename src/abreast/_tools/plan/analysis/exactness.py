@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 from abreast._tools.plan.tracing.trace import Kind, Operation, Phase, Trace
 from abreast._tools.plan.tracing.traced_run import Run
 from abreast._tools.plan.tracing.training_phases import STEPS
-from abreast._tools.plan.tracing.treatments import PYTHON_STATE
+
+_FORWARDS = Phase.FORWARD, Phase.RECOMPUTATION
 
 
 class Exactness(NamedTuple):
@@ -48,7 +49,7 @@ def _states(run: Run) -> Iterator[_State]:
         for index in set(operation.reads) - {None}:
             maker = trace.operations[(storage := trace.storages[index or 0]).born]
             is_replaced = last_steps.get((maker.site, maker.call.operator), -1) > maker.step  # unlike a table made once
-            if index in maker.makes and maker.phase is Phase.FORWARD and maker.step < operation.step and is_replaced:
+            if index in maker.makes and maker.phase in _FORWARDS and maker.step < operation.step and is_replaced:
                 yield _State(maker, index or 0, storage.kind is Kind.WEIGHTS)
 
 
@@ -75,7 +76,10 @@ def _for_want_of_steps(run: Run) -> list[Exactness]:
 
 def of_repeating_forward(run: Run) -> Exactness:
     """Of calling the model several times in a step, as accumulation does."""
-    return worst(*_against(list(_states(run)), "Each chunk would do so."), *_for_want_of_steps(run))
+    found = _against(list(_states(run)), "Each chunk would do so.") + _for_want_of_steps(run)
+    if changed := run.changed_by_forward:
+        found.append(Exactness("unknown", f"Forward changes {changed}, and each chunk would."))
+    return worst(*found)
 
 
 def of_recomputing(checkpointed: Run) -> Exactness:
@@ -87,6 +91,6 @@ def of_recomputing(checkpointed: Run) -> Exactness:
         found.append(
             Exactness("no", f"Recomputing would draw other numbers from its own generator at {place_of(draw)}.")
         )
-    if changed := checkpointed.findings.get(PYTHON_STATE):
+    if changed := checkpointed.changed_by_backward:
         found.append(Exactness("unknown", f"Recomputing changes {changed} once more."))
     return worst(*found)

@@ -28,8 +28,9 @@ class InferenceRemedies(Remedies):
 
     def __init__(self, study: Study, fitting: Callable[[], Fitted | str] | None) -> None:
         super().__init__(study, fitting)
+        has_unused_graph = self._run.has_graph and (self._run.survey.has_ended or not self._run.has_optimizer)
         treated = [treatments.without_gradients]
-        self._pending_no_grad = study.start(treatments=treated) if self._run.has_graph else None
+        self._pending_no_grad = study.start(treatments=treated) if has_unused_graph else None
 
     def _own(self) -> Iterator[Remedy]:
         if self._pending_no_grad is not None:

@@ -229,7 +229,8 @@ class Remedies(ABC):
         else:
             ranks, share = self._study.variant.ranks, fitted.choice.extra_flops_share
             apply = f"abreast run -n {ranks} --fit {self._command}"
-            note = f"With no change to the script: {'; '.join(outcome.remedies(fitted.choice))}."
+            ways = "; ".join(outcome.remedies(fitted.choice))
+            note = f"With no change to the script{': ' * bool(ways)}{ways}."
             remedy = self._remedy("--fit", fitted.trace, apply, budget=fitted.budget)
             extra = int(share * self._trace.flops * ranks)
             yield dataclasses.replace(remedy, note=note, extra_flops=extra, extra_flops_share=share)

@@ -102,7 +102,8 @@ class _Flow:
             targets = operation.writes[:1] if operation.call.name.endswith("_") else operation.makes
             for index, held in zip(targets, self._results(at, operation), strict=False):
                 is_spoiled = isinstance(self.held.get(index), Exactness)
-                if held and index is not None and not is_spoiled and storages[index].kind is not Kind.WEIGHTS:
+                is_update = index in operation.writes and storages[index or 0].kind is Kind.WEIGHTS
+                if held and index is not None and not is_spoiled and not is_update:
                     self.held[index] = held
 
     def _results(self, at: int, operation: Operation) -> list[_Held | None]:

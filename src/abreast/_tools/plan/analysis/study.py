@@ -42,6 +42,7 @@ class Study:
         if (loop := (self.variant.last_call or (0, None))[1]) is not None and self.peak.at < loop.starts[-1]:
             self.trace = self.trace.until(loop.starts[-1])  # as the further traces are
         self._traces_left = max(_SECONDS_FOR_FURTHER_TRACES // self.run.seconds, _FEWEST_FURTHER_TRACES)
+        self._traces_left *= not self.run.is_stuck
         self.is_large = len(self.trace.operations) > _MANY_OPERATIONS  # so a trace that can be scaled is not run
         self.was_cut_short = False
         self._has_imported = False

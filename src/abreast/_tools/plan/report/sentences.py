@@ -47,6 +47,8 @@ def trouble(plan: Plan) -> str:
         fate = "runs out of memory" if rounds.out_of_memory_at <= rounds.count else "would run out of memory"
         cause = f": each adds {amount(rounds.cache_bytes_per_round)} to a cache" * bool(rounds.cache_bytes_per_round)
         return f"The loop at {rounds.line} {fate} at about round {rounds.out_of_memory_at:,}{cause}."
+    if rounds is not None and rounds.cache_bytes_per_round and not plan.fits:
+        return f"Each round of the loop at {rounds.line} adds {amount(rounds.cache_bytes_per_round)} to a cache."
     worst = max(plan.phases, key=lambda each: each.peak_allocated_bytes, default=None)
     if plan.fits or worst is None or worst.name == "training":
         return ""

@@ -167,7 +167,7 @@ class Executor:
         if nbytes <= _SMALL_BYTES:
             return True
         is_float = described.made[0].layout.dtype.is_floating_point
-        if is_float and (not on_host or not is_known or self._wants_shapes or _is_making_module()):
+        if is_float and (not on_host or not is_known or self._wants_shapes or is_making_module()):
             return False
         is_small = nbytes <= _MOST_COMPUTED_BYTES or (on_host and not is_float)
         return is_small and self._live_bytes + nbytes <= _MOST_LIVE_BYTES
@@ -215,7 +215,7 @@ def _is_light(operator: Operator, tensors: list[Tensor]) -> bool:
     return bool(tensors) and not operator.reads_no_values and elements < _MOST_LIGHT_ELEMENTS
 
 
-def _is_making_module() -> bool:
+def is_making_module() -> bool:
     makers = (frame.f_locals.get("self") for frame in stack() if frame.f_code.co_name == "__init__")
     return any(isinstance(each, nn.Module) for each in makers)
 

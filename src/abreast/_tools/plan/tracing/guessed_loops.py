@@ -4,83 +4,88 @@ A trace that goes round one line for too long names the guesses that may be the 
 end early, and the plan says so.
 """
 
-import linecache
-import sys
 from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
-from abreast._base.frames import Line, is_own, module_name, stack, user_line
+from abreast._base.frames import Line, user_line
+from abreast._tools.plan.tracing.running_line import is_asserted, is_in_while
 
 ROUNDS = 16  # that such a loop is taken to have
-_MOST_GUESSES = 250  # at one line between two calls of a model
-_MOST_OPERATIONS = 5000  # likewise, after a length was guessed
+_MANY = 250  # guesses at one line, or elements of a guessed length
+_SUSPICIOUS = 5000  # operators and reads at one line, in one step
+_ENDLESS = 60_000  # likewise, in one call of a model or between two
 
 Selection = tuple[Line, str]  # with its operator
 
 
 class Culprits(NamedTuple):
-    """The lines at which guesses give way, so that a loop ends."""
+    """The guesses that give way, so that a loop ends."""
 
-    lengths: frozenset[Selection] = frozenset()  # of what a loop goes through
+    lengths: Mapping[Hashable, Selection] = {}  # of what a loop goes through, by the place that it repeated
+    innocent: frozenset[Selection] = frozenset()  # which were among those, and ended no loop
     shrinking: frozenset[Selection] = frozenset()  # of what a loop uses up
     values: frozenset[Line] = frozenset()  # that a loop waits for
 
     @property
     def lines(self) -> list[Line]:
-        return sorted({line for line, _ in self.lengths | self.shrinking} | self.values)
+        return sorted({line for line, _ in (*self.lengths.values(), *self.shrinking)} | self.values)
 
 
 class GuessedLoops:
     def __init__(self) -> None:
         self.culprits = Culprits()
+        self.when_suspicious: Callable[[Culprits], None] = lambda culprits: None
+        self.when_endless: Callable[[], None] = lambda: None
         self._lengths: dict[Selection, list[int]] = defaultdict(list)
         self._reads: Counter[Line] = Counter()
-        self._operations: Counter[object] = Counter()
+        self._in_step: Counter[Hashable] = Counter()
+        self._in_call: Counter[Hashable] = Counter()
 
-    def start_afresh(self) -> None:
-        """The script has moved on, to another call of a model."""
+    def begin_call(self) -> None:
         self._reads.clear()
-        self._operations.clear()
-        self._lengths = defaultdict(list, {line: each[-1:] for line, each in self._lengths.items()})
+        self._in_call.clear()
+
+    def begin_step(self) -> None:
+        self.begin_call()
+        self._lengths.clear()
+        self._in_step.clear()
 
     def length(self, operator: str, most: int) -> int:
         """For a selection that has `most` to choose from."""
         earlier = self._lengths[selection := (user_line(), operator)]
         earlier.append(most)
-        if selection in self.culprits.lengths:
+        if selection in self.culprits.lengths.values():
             return min(most, ROUNDS)
         is_used_up = selection in self.culprits.shrinking and len(earlier) > 1 and most < earlier[-2]
         return most // 2 if is_used_up else most
 
-    def gives_way(self, line: Line) -> int:
-        """Note that a value is read. Return how often the usual guess has failed to end its loop, if it just has."""
+    def failures(self, line: Line) -> int:
+        """Note that a value is read. If the guess should give way now, return how often that has been so."""
         self._reads[line] += 1
+        if self._reads[line] == _SUSPICIOUS // 2 and line not in self.culprits.values and is_in_while():
+            self.when_suspicious(self.culprits._replace(values=self.culprits.values | {line}))
+        self.count(line)
         is_due = line in self.culprits.values and self._reads[line] % ROUNDS == 0 and not is_asserted()
         return self._reads[line] // ROUNDS * is_due
 
-    def more_culprits(self, site: object) -> Culprits | None:
-        """Note an operator. If the script seems stuck in a loop, return the guesses that should give way."""
-        self._operations[site] += 1
-        if self._operations[site] % _MOST_GUESSES or not (self._lengths or self._reads):
-            return None
-        known = self.culprits
-        long = {key: each for key, each in self._lengths.items() if each[-1] > _MOST_GUESSES}
-        repeated = {key for key, each in long.items() if len(each) > _MOST_GUESSES}
-        shrinking = {key for key in repeated if long[key][-1] < long[key][-2] < long[key][-3]}
-        lengths = [key for key, each in long.items() if len(each) <= ROUNDS and key not in known.lengths]
-        values = {line for line, count in self._reads.items() if count > _MOST_OPERATIONS // 2}
+    def count(self, place: Hashable) -> None:
+        """Note an operator or a read."""
+        self._in_step[place] += 1
+        self._in_call[place] += 1
+        if self._in_step[place] == _SUSPICIOUS and (culprits := self._suspects(place)) != self.culprits:
+            self.when_suspicious(culprits)
+        if self._in_call[place] == _ENDLESS:
+            self.when_endless()
+
+    def _suspects(self, place: Hashable) -> Culprits:
+        known, long = self.culprits, {key: each for key, each in self._lengths.items() if each[-1] > _MANY}
+        shrinking = {key for key, each in long.items() if len(each) > ROUNDS and each[-1] < each[-2] < each[-3]}
         if shrinking - known.shrinking:
             return known._replace(shrinking=known.shrinking | shrinking)
-        if lengths and (repeated or self._operations[site] >= _MOST_OPERATIONS):
-            return known._replace(lengths=known.lengths | {lengths[-1]})
-        return known._replace(values=known.values | values) if values - known.values else None
-
-
-def is_asserted() -> bool:
-    """Whether the line that is running is an `assert`, or an `if` that only raises."""
-    frames = (each for each in stack(sys._getframe(1)) if not is_own(each.f_code.co_filename))
-    frame = next((each for each in frames if module_name(each).partition(".")[0] != "torch"), None)
-    if frame is None:
-        return False
-    line, following = (linecache.getline(frame.f_code.co_filename, frame.f_lineno + n).strip() for n in (0, 1))
-    return line.startswith("assert") or (line.startswith("if") and (": raise" in line or following.startswith("raise")))
+        lengths = dict(known.lengths)
+        innocent = known.innocent | ({lengths.pop(place)} if place in lengths else set())
+        tried = innocent | set(lengths.values())
+        if untried := [key for key, each in long.items() if len(each) <= ROUNDS and key not in tried]:
+            lengths[place] = untried[-1]
+        return known._replace(lengths=lengths, innocent=innocent)

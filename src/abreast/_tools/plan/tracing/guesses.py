@@ -13,8 +13,9 @@ from abreast import _torch
 from abreast._base.frames import Line, user_line
 from abreast._base.patching import patched
 from abreast._base.trees import tensors_in
-from abreast._tools.plan.tracing.guessed_loops import GuessedLoops, is_asserted
+from abreast._tools.plan.tracing.guessed_loops import GuessedLoops
 from abreast._tools.plan.tracing.hollow_tensors import is_unknown
+from abreast._tools.plan.tracing.running_line import is_asserted
 from abreast._torch import modes
 
 _TRUTHS = {"all": True, "_is_all_true": True, "any": False, "_is_any_true": False}
@@ -46,7 +47,7 @@ class Guesses:
         line = user_line()
         self.reads += 1
         self.read_at[line] = self.read_at.get(line, False) or not tensor.is_floating_point()
-        if failures := self.loops.gives_way(line):
+        if failures := self.loops.failures(line):
             return not self.of(tensor) if tensor.dtype is torch.bool else type(self.of(tensor))(_EXTREMES[failures % 2])
         return self.of(tensor)
 

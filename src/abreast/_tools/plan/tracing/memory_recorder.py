@@ -18,7 +18,6 @@ from abreast._ops.costs.scratch import PRODUCTS, blas_workspaces
 from abreast._ops.costs.shapes import Given, Made, layout_of
 from abreast._simulator.machine import CPU, Machine, Properties
 from abreast._tools.plan.tracing.executor import Executor
-from abreast._tools.plan.tracing.guessed_loops import Culprits
 from abreast._tools.plan.tracing.guesses import Guesses
 from abreast._tools.plan.tracing.hollow_tensors import is_unknown, mark_unknown
 from abreast._tools.plan.tracing.trace import Kind, Operation, Phase, Site, Storage
@@ -55,7 +54,6 @@ class MemoryRecorder:
         self.step = 0
         self.is_stepping = False
         self.when_full: Callable[[], None] = lambda: None
-        self.when_stuck: Callable[[Culprits], None] = lambda culprits: None
         self.ignored_targets: dict[int, list[int] | None] = {}  # by a mean likelihood's operation, if they are known
         self._process = os.getpid()
         self._lock = threading.RLock()
@@ -71,9 +69,8 @@ class MemoryRecorder:
                 if described.call.name in _LIKELIHOODS:
                     self.ignored_targets[len(self.operations)] = _ignored(tensors[1], described.call["ignore_index"])
                 self._record(described, tensors, result)
-                last = self.operations[-1]
-                if last.phase is Phase.FORWARD and (culprits := self.guesses.loops.more_culprits(last.site)):
-                    self.when_stuck(culprits)
+                if (last := self.operations[-1]).phase is Phase.FORWARD:
+                    self.guesses.loops.count(last.site)
                 if len(self.operations) == _MOST_OPERATIONS:
                     self.when_full()
         return result

@@ -99,9 +99,13 @@ class _Stretch:
             is_kept = all(storages[index].dies > self._edges[-1] for index in series[:2])
             is_handed_on = storages[series[1]].dies > self._edges[2]
             slope = self._slope(series)
-            if is_kept or (is_handed_on and slope):
-                (cache if (is_cache := series[1] in feeds_model) else results).update(series)
-                added[is_cache] += storages[series[-1]].nbytes if is_kept else slope
+            is_cache = series[0 if is_kept else 1] in feeds_model  # a round's input is made in the round before
+            if is_kept and self._rounds_kept(series) is None:
+                (cache if is_cache else results).update(self._all_like(series, until=self._edges[-1]))
+                added[is_cache] += storages[series[-1]].nbytes
+            elif is_handed_on and slope and (is_cache or self._are_copies(series)):
+                (cache if is_cache else results).update(series)
+                added[is_cache] += slope
             if series[1] in results and not keeps_results:
                 self._let_go(series)
             elif is_kept:
@@ -115,14 +119,21 @@ class _Stretch:
         self._label(cache)
         return Holdings(frozenset(cache), frozenset(results), added[True], added[False])
 
+    def _are_copies(self, series: list[int]) -> bool:
+        """Whether each is made from the one before, as by `seen = torch.cat([seen, new])`."""
+        return all(old in self._operations[self._storages[new].born].reads for old, new in pairwise(series))
+
+    def _rounds_kept(self, series: list[int]) -> int | None:
+        """For how many a storage stays, if it is let go within the loop, as by a queue or a list that is emptied."""
+        starts, dies = self._loop.counted_starts, self._storages[series[0]].dies
+        return SAMPLED_ROUNDS + bisect.bisect_left(starts, dies) if starts and dies <= starts[-1] else None
+
     def _slope(self, series: list[int]) -> int:
         """The bytes by which a round's storage exceeds its like in the round before, or 0 if it does not grow."""
         sizes = [self._storages[index].nbytes for index in series]
         if self._loop.varies:
-            reads = (self._operations[self._storages[new].born].reads for new in series[1:])
-            if all(old in each for old, each in zip(series, reads, strict=False)) and min(differences(sizes)) > 0:
-                return (sizes[-1] - sizes[0]) // (len(sizes) - 1)
-            return 0
+            is_extended = self._are_copies(series) and min(differences(sizes)) > 0
+            return (sizes[-1] - sizes[0]) // (len(sizes) - 1) * is_extended
         return int(extrapolated(sizes, 1)) - sizes[-1]
 
     def _grow(self, series: list[int], slope: int, *, is_handed_on: bool) -> None:
@@ -149,8 +160,8 @@ class _Stretch:
         """Let one round's storage stand for those of the untraced rounds too."""
         loop, records = self._loop, [self._storages[index] for index in series]
         record, sizes, rounds = records[1], [each.nbytes for each in records], loop.untraced
-        if records[0].dies <= (loop.counted_starts or [0])[-1]:  # as in a queue, or a list that is emptied at times
-            rounds = min(rounds, bisect.bisect_left(loop.counted_starts, records[0].dies))
+        if (most := self._rounds_kept(series)) is not None:
+            rounds = min(rounds, most - loop.traced)
         if rounds <= 0:
             return
         growth = loop.growth_in(record.site.module) * (not loop.varies)
@@ -165,10 +176,14 @@ class _Stretch:
                 self._storages[index].nbytes = 0
 
     def _let_go(self, series: list[int]) -> None:
+        for index in self._all_like(series, until=0):
+            record, starts = self._storages[index], self._loop.starts
+            record.dies = min(record.dies, starts[bisect.bisect_right(starts, record.born)])
+
+    def _all_like(self, series: list[int], until: int) -> list[int]:
+        """Those of all traced rounds that are still there at an operation."""
         origin, starts = _origin(self._operations[self._storages[series[0]].born]), self._loop.starts
-        for start, stop in pairwise(starts):
-            for index in self._made_like(origin, start, stop):
-                self._storages[index].dies = min(self._storages[index].dies, stop)
+        return [index for index in self._made_like(origin, starts[0], starts[-1]) if self._storages[index].dies > until]
 
     def _made_like(self, origin: Hashable, start: int, stop: int) -> list[int]:
         alike = (each for each in self._operations[start:stop] if _origin(each) == origin)

@@ -126,7 +126,9 @@ class Run:
     gave_up_at: Line | None
     has_optimizer: bool
     has_graph: bool  # whether a model was called with gradients
-    findings: dict[str, Any]  # of its treatments
+    is_stuck: bool  # whether that was within a step, where every further trace would give up too
+    changed_by_forward: str | None  # a name for Python's own state
+    changed_by_backward: str | None
 
     @property
     def trains(self) -> bool:
@@ -204,7 +206,9 @@ def trace_run(machine: HollowMachine, variant: Variant, finish: Callable[[Any], 
             training.gave_up_at,
             bool(training.optimizers),
             training.has_graph,
-            training.findings,
+            training.is_stuck,
+            training.changed_by_forward,
+            training.changed_by_backward,
         )
 
     def check_inputs(inputs: Inputs) -> None:
@@ -214,7 +218,7 @@ def trace_run(machine: HollowMachine, variant: Variant, finish: Callable[[Any], 
     def retry(culprits: Culprits) -> None:
         finish(Retry({"culprits": culprits}, f"cutting short the loop at {user_line()}, which needs data"))
 
-    recorder.when_stuck = retry
+    recorder.guesses.loops.when_suspicious = retry
     scans = Scans(variant.scans, recorder.executor, scans_new=variant.scans_data)
     training = Training(recorder, conclude)
     training.forward_loops.skips_calls = variant.skips_calls

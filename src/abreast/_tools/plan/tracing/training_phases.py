@@ -17,10 +17,12 @@ from abreast import _torch
 from abreast._base.frames import Line, in_users_code, module_name, stack, user_line
 from abreast._base.patching import patched, wrapped
 from abreast._run.step_watcher import StepWatcher, has_weights
+from abreast._tools.plan.tracing.executor import is_making_module
 from abreast._tools.plan.tracing.forward_loops import ForwardLoops
 from abreast._tools.plan.tracing.inputs import FirstCall, Inputs, largest_tensor
 from abreast._tools.plan.tracing.memory_recorder import MemoryRecorder
 from abreast._tools.plan.tracing.module_names import Models
+from abreast._tools.plan.tracing.python_state import PythonState
 from abreast._tools.plan.tracing.skipped_calls import tensors_of
 from abreast._tools.plan.tracing.trace import Kind, Module
 from abreast._torch import hollow
@@ -29,6 +31,7 @@ STEPS = 2  # the optimizer's state is made in the first, and so is there only in
 _MOST_STEPS = 12  # of one optimizer, while another has yet to take its own
 _PASSES_BEFORE_STEP = 3  # further accumulation only repeats itself
 _MOST_PASSES = 32
+_MOST_CALLS_COMPARED = 16  # in a step, for changes to Python's state
 
 Forward = Callable[..., Any]
 # Takes a module that the script calls from outside any other and its forward, and gives what to call instead.
@@ -59,7 +62,7 @@ class Training(StepWatcher):
     def __init__(self, recorder: MemoryRecorder, stop: Callable[[], NoReturn]) -> None:
         super().__init__()
         self._recorder, self._stop = recorder, stop
-        recorder.when_full = self._give_up
+        recorder.when_full = recorder.guesses.loops.when_endless = self._give_up_within_step
         self._passes_since_step: Counter[Line] = Counter()
         self._is_in_backward = False
         self._first_calls: dict[bool, FirstCall] = {}  # with gradients and without
@@ -87,8 +90,11 @@ class Training(StepWatcher):
         self.clock: Callable[[], float] = time.process_time
         self.wrappers: list[Wrapper] = []
         self.before_backward: list[Callable[[], None]] = []
-        self.after_backward: list[Callable[[], None]] = []
-        self.findings: dict[str, Any] = {}  # of treatments
+        self.is_stuck = False
+        self.changed_by_forward: str | None = (
+            None  # of Python's state, in the second step, when nothing is new any more
+        )
+        self.changed_by_backward: str | None = None
         self.on_inputs: Callable[[Inputs], None] = lambda inputs: None
 
     @property
@@ -101,11 +107,14 @@ class Training(StepWatcher):
         forward = functools.partial(stock, module)
         if len(self._recorder.modules) > 1 or _torch.backward_id() >= 0 or not has_weights(module):
             return self._within(module, forward, args, kwargs)
-        given = [*args, *kwargs.values()]
+        if not (given := [*args, *kwargs.values()]) and is_making_module():  # a parametrization is being tried
+            return forward()
         self._before_model(module, given)
         for wrapper in self.wrappers:
             forward = wrapper(module, forward)  # type: ignore[assignment]
+        state = self._python_state()
         result = self.forward_loops.answer(functools.partial(self._within, module, forward, args, kwargs), given)
+        self.changed_by_forward = self.changed_by_forward or (state.change() if state else None)
         if not self.has_graph and torch.is_grad_enabled():
             self.has_graph = any(each.requires_grad for each in tensors_of(result))
         return result
@@ -125,7 +134,7 @@ class Training(StepWatcher):
 
     def _before_model(self, model: nn.Module, given: list[Any]) -> None:
         self.models.meet(model)
-        self._recorder.guesses.loops.start_afresh()
+        self._recorder.guesses.loops.begin_call()
         self.forward_loops.meet(model, given)
         if not self.calls_since_step:
             self._label_weights()
@@ -158,6 +167,14 @@ class Training(StepWatcher):
         if self.clock() > self._deadline and loops.skipping is None:
             self._stop()
 
+    def _python_state(self) -> PythonState | None:
+        is_due = self._recorder.step == 1 and self.calls_since_step <= _MOST_CALLS_COMPARED
+        return PythonState(self.models) if is_due else None
+
+    def _give_up_within_step(self) -> None:
+        self.is_stuck = True
+        self._give_up()
+
     def _give_up(self) -> None:
         self.gave_up_at = user_line()
         self._stop()
@@ -176,10 +193,11 @@ class Training(StepWatcher):
             self.trainers = frozenset(frame.f_code.co_name for frame in filter(in_users_code, stack()))
         for hook in self.before_backward:
             hook()
+        state = self._python_state()
         with patched(self, _is_in_backward=True):
             stock(*args, **kwargs)
-        for hook in self.after_backward:
-            hook()
+        self.changed_by_backward = self.changed_by_backward or (state.change() if state else None)
+        self._recorder.guesses.loops.begin_step()
         self.backward_passes += 1
         self._label_gradients()
         keeps_graph = any(args[2:4]) or kwargs.get("retain_graph") or kwargs.get("create_graph")

@@ -2,13 +2,10 @@
 
 import functools
 import math
-import pickle
-import random
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
@@ -16,33 +13,9 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 from abreast._base.patching import wrapped
 from abreast._tools.plan.tracing.training_phases import Forward, Training
 
-PYTHON_STATE = "python_state"  # the finding that names what a recomputation has changed outside tensors
-
-
-def _watch_python_state(training: Training) -> None:
-    """Checkpointing restores torch's generators, but not Python's, nor a module's attributes."""
-    before: dict[str, object] = {}
-
-    def state() -> dict[str, object]:
-        found: dict[str, object] = {"Python's random numbers": random.getstate()}
-        found["NumPy's random numbers"] = pickle.dumps(np.random.get_state())
-        for name, module in training.models:
-            for key, value in vars(module).items():
-                if isinstance(value, int | float | str | list):
-                    found[f"{name}.{key}"] = len(value) if isinstance(value, list) else repr(value)
-        return found
-
-    def compare() -> None:
-        if changed := next((key for key, value in state().items() if before.get(key, value) != value), None):
-            training.findings.setdefault(PYTHON_STATE, changed)
-
-    training.before_backward.append(lambda: before.update(state()))
-    training.after_backward.append(compare)
-
 
 def checkpoint_blocks(names: Collection[str], training: Training) -> None:
     left = set(names)
-    _watch_python_state(training)
 
     def wrap(model: nn.Module, forward: Forward) -> Forward:
         for name, module in training.models if left else ():
@@ -56,7 +29,6 @@ def checkpoint_blocks(names: Collection[str], training: Training) -> None:
 
 def checkpoint_by_switch(method: str, training: Training) -> None:
     switched: set[int] = set()
-    _watch_python_state(training)
 
     def wrap(model: nn.Module, forward: Forward) -> Forward:
         if hasattr(model, method) and id(model) not in switched:
@@ -72,7 +44,6 @@ def segments_for(layers: int) -> int:
 
 
 def checkpoint_segments(training: Training) -> None:
-    _watch_python_state(training)
 
     def wrap(model: nn.Module, forward: Forward) -> Forward:
         if type(model) is not nn.Sequential or len(model) < 2:
