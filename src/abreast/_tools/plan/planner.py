@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from contextlib import suppress
 from typing import Any
 
 from abreast._base.errors import UsageError
@@ -43,7 +44,7 @@ def plan_of(
             runner.progress("the first steps are traced. Looking at the rest of the run")
             study, whole = _with_survey(runner, study, is_sized=size is not None)
         else:
-            study = _with_longer_guess(runner, study)
+            study = _with_longest_loop(runner, study)
             whole = study.run
         return _plan(study, whole, fit, listener._replace(progress=runner.progress))
 
@@ -60,11 +61,18 @@ def _with_survey(runner: Runner, study: Study, *, is_sized: bool) -> tuple[Study
     return study, whole
 
 
-def _with_longer_guess(runner: Runner, study: Study) -> Study:
-    """The number that is guessed for a token may be the very one that ends a loop."""
-    other = study.with_other_guesses and study.with_other_guesses()
-    if isinstance(other, Run) and len(other.call_starts) > len(study.run.call_starts):
-        return Study(runner, dataclasses.replace(study.variant, guesses_otherwise=True), study.budget.card)
+def _with_longest_loop(runner: Runner, study: Study) -> Study:
+    """What is guessed for a token or a condition may be just what ends a loop. Then the other guess is the safe one."""
+    run = study.run
+    if any(each.cache_per_round and loop.untraced for loop, each in zip(run.forward_loops, run.holdings, strict=True)):
+        return study
+    changes: list[dict[str, Any]] = [{"decides_otherwise": True}] * run.has_decided_between_calls
+    changes += [{"guesses_otherwise": True}] * any(run.guessed_at.values())
+    for change in changes:
+        with suppress(UsageError):  # the script may not bear that guess
+            other = Study(runner, dataclasses.replace(study.variant, loop_lines=None, **change), study.budget.card)
+            if len(other.run.call_starts) > len(run.call_starts):
+                return other
     return study
 
 
@@ -105,6 +113,8 @@ def _has_table_of_sizes(study: Study) -> bool:
 
 def _plan(study: Study, whole: Run | None, fit: bool, listener: Listener) -> Plan:
     run, peak, budget = study.run, study.peak, study.budget
+    guess = not study.variant.guesses_otherwise
+    with_other_guesses = study.start(guesses_otherwise=guess) if run.guessed_at else None
     covers, unseen, size_may_grow = coverage(run, whole)
     fitting = start_fitting(study)
     fitted = fitting() if fit else None
@@ -115,7 +125,7 @@ def _plan(study: Study, whole: Run | None, fit: bool, listener: Listener) -> Pla
         covers = coverage(run, None).covers if run.trains else covers
         plan = dataclasses.replace(plan, fit=fitted.choice, covers=covers, unseen=unseen, is_close=False)
         listener.verdict(head_of(plan))
-        return dataclasses.replace(plan, notes=tuple(doubts(study)))
+        return dataclasses.replace(plan, notes=tuple(doubts(study, with_other_guesses)))
     plan = dataclasses.replace(_verdict(study, whole), covers=covers, unseen=unseen)
     has_sizes = run.inputs is not None and _has_table_of_sizes(study)
     pending_growth = functools.cache(growth_of(study, run.inputs) if run.inputs and has_sizes else lambda: None)
@@ -123,16 +133,19 @@ def _plan(study: Study, whole: Run | None, fit: bool, listener: Listener) -> Pla
         plan = dataclasses.replace(plan, unseen=f"{unseen} {limit_of(growth)}".strip())
     listener.verdict(head_of(plan))
     if peak.fits and not plan.fits:  # remedies for the first steps would be beside the point
-        return dataclasses.replace(plan, batch=run.inputs.batch if run.inputs else None, notes=tuple(doubts(study)))
+        return dataclasses.replace(
+            plan, batch=run.inputs.batch if run.inputs else None, notes=tuple(doubts(study, with_other_guesses))
+        )
     listener.progress("trying other batches, sizes and remedies")
     remedies = (TrainingRemedies if run.trains else InferenceRemedies)(study, None if fit or peak.fits else fitting)
-    batches = None if run.inputs is None else Batches(study, run.inputs)
+    keeps_results = plan.leak is not None and not run.trains  # as many of them, whatever the batch
+    batches = None if run.inputs is None or keeps_results else Batches(study, run.inputs)
     if batches is not None:
         remedies.consider(batches)
     max_batch, basis = (None, Basis.NOT_TRACED) if batches is None or batches.is_cut_through else batches.largest
     growth = pending_growth()
     ranked = remedies.ranked(listener.progress)
-    notes = list(doubts(study))
+    notes = list(doubts(study, with_other_guesses))
     if growth is None and has_sizes and run.inputs is not None and run.inputs.size is not None:
         notes.append(
             f"There is no table of sizes, since the script could not be run with another than {run.inputs.size}."
@@ -141,7 +154,7 @@ def _plan(study: Study, whole: Run | None, fit: bool, listener: Listener) -> Pla
     return dataclasses.replace(
         plan,
         fits_on=next((each.name for each in others if fits(study.trace, budget._replace(card=each))), None),
-        batch=None if batches is None else batches.own,
+        batch=None if run.inputs is None else run.inputs.batch,
         max_batch=max_batch,
         max_batch_basis=basis,
         growth=growth,

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from abreast._base.frames import Line
 from abreast._tools.plan.analysis.replay import Budget, fits
-from abreast._tools.plan.analysis.study import Study
+from abreast._tools.plan.analysis.study import Pending, Study
 from abreast._tools.plan.tracing.trace import Trace
 from abreast._tools.plan.tracing.traced_run import Run
 from abreast._tools.plan.tracing.training_phases import STEPS
@@ -20,7 +20,7 @@ def is_close(trace: Trace, budget: Budget, does_fit: bool) -> bool:
     return fits(trace, budget._replace(card=other_card)) != does_fit
 
 
-def doubts(study: Study) -> Iterator[str]:
+def doubts(study: Study, with_other_guesses: Pending | None) -> Iterator[str]:
     run, budget = study.run, study.budget
     if not run.trains:
         yield "No backward pass was seen, so this is the memory of inference. Training would need more."
@@ -31,8 +31,8 @@ def doubts(study: Study) -> Iterator[str]:
         yield f"A shape depended on data at {listed(unknown)}. A trace has none, so the largest was assumed."
     if known := [line for line, is_known in run.selections.items() if is_known]:
         yield f"A shape depended on data at {listed(known)}. Other batches than the first may need more."
-    if study.with_other_guesses is not None:
-        other = study.with_other_guesses()
+    if with_other_guesses is not None:
+        other = with_other_guesses()
         if not isinstance(other, Run) or _differs(other.trace, study):
             lines = listed([line for line, is_count in run.guessed_at.items() if is_count] or run.guessed_at)
             effect = "A shape or a branch depended" if isinstance(other, Run) else "A shape may have depended"

@@ -6,13 +6,12 @@ from typing import Any
 from abreast._tools.plan.analysis.replay import fits, peak_of
 from abreast._tools.plan.analysis.scaling import Scaling, in_proportion
 from abreast._tools.plan.analysis.study import Study
-from abreast._tools.plan.report.figures import Basis
+from abreast._tools.plan.report.figures import MOST_ROWS, Basis
 from abreast._tools.plan.tracing.batch_override import Knob, batch_knobs
 from abreast._tools.plan.tracing.inputs import Inputs
 from abreast._tools.plan.tracing.trace import Trace
 from abreast._tools.plan.tracing.traced_run import Run
 
-_MOST_ROWS = 2**30
 _MOST_ROWS_LOADED = 2048  # a trace loads two batches for real
 _MOST_CHECKS = 3
 _AGREEMENT = 0.002  # between a scaled peak and a traced one
@@ -68,7 +67,7 @@ class Batches:
     def largest(self) -> tuple[int, Basis]:
         """It is searched for among scaled traces, and then traced."""
         budget, own = self._study.budget, self._rows(self.own)
-        enough, too_many = (own, _MOST_ROWS) if self._study.peak.fits else (0, own)
+        enough, too_many = (own, MOST_ROWS) if self._study.peak.fits else (0, own)
         for _ in range(_MOST_CHECKS):
             if too_many - enough == 1:
                 break

@@ -19,6 +19,7 @@ from abreast._tools.plan.tracing.traced_run import Run, Variant
 _SECONDS_FOR_FURTHER_TRACES = 300
 _FEWEST_FURTHER_TRACES = 2
 _MANY_OPERATIONS = 5000
+_SAME_PEAK = 0.995
 
 Pending = Callable[[], Run | str]  # waits for a run, or for the reason why there is none
 Search = Callable[[], tuple[Knob, int, Run] | None]
@@ -39,20 +40,19 @@ class Study:
             scans=self.run.survey.scans,
             last_call=_last_call(self.run, self.peak.at),
         )
-        if (loop := (self.variant.last_call or (0, None))[1]) is not None and self.peak.at < loop.starts[-1]:
-            self.trace = self.trace.until(loop.starts[-1])  # as the further traces are
+        if self.variant.last_call is not None and (loop := self.variant.last_call[1]) is not None:
+            self._end_at(loop.starts[-1])
         self._traces_left = max(_SECONDS_FOR_FURTHER_TRACES // self.run.seconds, _FEWEST_FURTHER_TRACES)
         self._traces_left *= not self.run.is_stuck
         self.is_large = len(self.trace.operations) > _MANY_OPERATIONS  # so a trace that can be scaled is not run
         self.was_cut_short = False
         self._has_imported = False
 
-    @functools.cached_property
-    def with_other_guesses(self) -> Pending | None:
-        """The run that shows whether a guessed value mattered, if there was any."""
-        if not self.run.guessed_at:
-            return None
-        return functools.cache(self.start(guesses_otherwise=not self.variant.guesses_otherwise))
+    def _end_at(self, stop: int) -> None:
+        """Drop what the further traces leave out too, unless the peak is only there."""
+        peak = peak_of(trace := self.trace.until(stop), self.budget)
+        if peak.fits == self.peak.fits and peak.allocated >= _SAME_PEAK * self.peak.allocated:
+            self.trace, self.peak = trace, peak
 
     def start(self, variant: Variant | None = None, **changes: Any) -> Pending:
         if self._traces_left <= 0:
@@ -100,6 +100,6 @@ def _last_call(run: Run, peak_at: int) -> tuple[int, ForwardLoop | None] | None:
     for loop in run.forward_loops:
         is_within_another = any(each.starts[0] <= loop.end < each.end for each in run.forward_loops if each is not loop)
         is_slow = loop.end - loop.starts[-1] > LONG_LOOP
-        if loop.first_skipped_call is not None and is_slow and peak_at < loop.end and not is_within_another:
+        if loop.first_skipped_call is not None and is_slow and peak_at <= loop.end and not is_within_another:
             return loop.first_skipped_call, loop
     return None if run.survey.has_ended else (bisect.bisect_right(run.call_starts, peak_at), None)

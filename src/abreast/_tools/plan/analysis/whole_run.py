@@ -150,7 +150,7 @@ def holder_of(trace: Trace, kept: list[int], start: int, stop: int) -> Line:
     line = trace.storages[kept[-1]].site.line
     for operation in trace.operations[start:stop]:
         results = [index for index in (*operation.makes, *operation.writes) if index is not None]
-        if operation.phase is Phase.FORWARD and not descendants.isdisjoint((*operation.reads, *results)):
+        if operation.phase is Phase.FORWARD and not descendants.isdisjoint(operation.reads):
             descendants.update(results)
             if any(trace.storages[index].dies > stop for index in results):
                 line = operation.site.line

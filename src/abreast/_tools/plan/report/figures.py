@@ -3,6 +3,8 @@
 import enum
 from dataclasses import dataclass
 
+MOST_ROWS = 2**30  # the search for the largest batch ends just below
+
 
 class Basis(enum.StrEnum):
     """Where a figure comes from."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from abreast._base.words import amount
 from abreast._fit import outcome
-from abreast._tools.plan.report.figures import Basis, Share
+from abreast._tools.plan.report.figures import MOST_ROWS, Basis, Share
 
 if TYPE_CHECKING:
     from abreast._tools.plan.report.results import Growth, Plan, Remedy
@@ -77,7 +77,9 @@ def outlook(plan: Plan) -> str:
     sentences = []
     if not plan.fits and plan.peak_allocated_bytes <= plan.usable_bytes and not (plan.leak and plan.leak.runs_out):
         sentences.append("The free memory would be in pieces too small to use.")
-    if plan.max_batch is not None:
+    if plan.max_batch is not None and plan.max_batch >= MOST_ROWS - 1:
+        sentences.append(f"No batch that was tried is too large. The script's batch is {plan.batch}.")
+    elif plan.max_batch is not None:
         largest = f"The largest batch that fits is {plan.max_batch}" if plan.max_batch else "Not even one example fits"
         sentences.append(f"{largest}{_BASES.get(plan.max_batch_basis, '')}. The script's batch is {plan.batch}.")
     if plan.fits_on:

@@ -25,7 +25,8 @@ from abreast._tools.plan.tracing.largest_example import largest_among
 from abreast._tools.plan.tracing.loop_hooks import FORWARD_LOOPS
 from abreast._tools.plan.tracing.memory_recorder import MemoryRecorder
 from abreast._tools.plan.tracing.skipped_calls import Imitation, Shapes, growth_in, shapes_of
-from abreast._tools.plan.tracing.stretching import SAMPLED_ROUNDS, ForwardLoop
+from abreast._tools.plan.tracing.stretching import SAMPLED_ROUNDS, ForwardLoop, stretched
+from abreast._tools.plan.tracing.trace import Trace
 from abreast._tools.plan.tracing.windows import Windows
 from abreast._torch import loaders
 
@@ -78,6 +79,7 @@ class ForwardLoops:
         self._first_uses: dict[int, tuple[int, int]] = {}  # of each place since then: its operation, and its count
         self._period = 0  # of the loop that is being skipped
         self._has_graph = False
+        self._next_look = 2 * _MOST_BEFORE_CUT  # operators into a skipped loop
         self._loaders: WeakKeyDictionary[Any, tuple[list[_Round], int | None]] = WeakKeyDictionary()
 
     @property
@@ -124,6 +126,16 @@ class ForwardLoops:
         if (outdated := at - 2 * repeats.period) >= 0:
             self._calls[outdated].imitation = None
         return result
+
+    def is_counting_in_vain(self) -> bool:
+        """Whether a loop that shows no end has been counted for long, and its length could not change the verdict."""
+        if (loop := self.skipping) is None or loop.growing_rounds or self._now() - loop.starts[-1] < self._next_look:
+            return False
+        self._next_look = self._now() - loop.starts[-1] + _MOST_BEFORE_CUT
+        trace = Trace(self._recorder.operations, self._recorder.storages).until(loop.starts[-1])
+        _, [added] = stretched(trace, [loop])
+        is_over = added.results_per_round * loop.untraced > self._recorder.card.total_bytes
+        return not added.cache_per_round and (is_over or not added.results_per_round)
 
     def interrupt(self) -> None:
         """A backward pass or an optimizer's step ends every loop of forwards."""

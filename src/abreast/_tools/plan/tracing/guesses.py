@@ -32,6 +32,9 @@ class Guesses:
 
     def __init__(self) -> None:
         self.is_alternative = False
+        self.is_contrary = False  # in the conditions between calls of a model, any of which may end a loop
+        self.has_decided_between_calls = False
+        self.is_in_model: Callable[[], bool] = lambda: False
         self.reads = 0
         self.loops = GuessedLoops()
         self.read_at: dict[Line, bool] = {}  # whether what was read there is a count or a condition
@@ -47,9 +50,13 @@ class Guesses:
         line = user_line()
         self.reads += 1
         self.read_at[line] = self.read_at.get(line, False) or not tensor.is_floating_point()
-        if failures := self.loops.failures(line):
-            return not self.of(tensor) if tensor.dtype is torch.bool else type(self.of(tensor))(_EXTREMES[failures % 2])
-        return self.of(tensor)
+        guess, failures = self.of(tensor), self.loops.failures(line)
+        if tensor.dtype is not torch.bool:
+            return type(guess)(_EXTREMES[failures % 2]) if failures else guess
+        if not self.is_in_model() and not is_asserted():
+            self.has_decided_between_calls = True
+            guess ^= self.is_contrary
+        return guess ^ bool(failures)
 
     def follow_condition(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> None:
         """Keep conditions consistent with the numbers, so that `isfinite(loss)` holds and `isnan(loss)` does not.

@@ -9,7 +9,11 @@ from torch import Tensor, nn
 
 from abreast import _torch
 from abreast._base.frames import user_line
+from abreast._ops.costs.layouts import KernelCall
 from abreast._tools.plan.tracing.memory_recorder import MemoryRecorder
+from abreast._tools.plan.tracing.trace import Operation
+
+Loaded = tuple[tuple[int, ...], int | None]
 
 
 @dataclass
@@ -64,16 +68,14 @@ def _list_around(x: Tensor, arguments: Sequence[Any]) -> list[Tensor]:
     return list(members) if is_alike else []
 
 
-def _learn_batch(inputs: Inputs, listed: Sequence[tuple[int, ...]], layer: nn.Module, x: Tensor) -> None:
-    """From the first layer with weights: an input that is one example has no batch, and a list of them is the batch."""
-    weight, shape = getattr(layer, "weight", None), inputs.shape
-    if not isinstance(weight, Tensor) or nn.parameter.is_lazy(weight) or weight.dim() < 2:
-        return
-    is_given_one = x.is_floating_point() and x.dim() == weight.dim() - 1 == len(shape) and x.shape[0] == shape[0]
-    is_stacked = x.dim() == len(shape) + 1 and x.shape[0] in (1, len(listed))
-    if is_given_one or (listed and (is_stacked or len({each[0] for each in listed}) > 1)):
-        inputs.shape = max(len(listed), 1), *shape
-        inputs.size_axis = _size_axis(inputs.shape, {weight.shape[1]} if x.is_floating_point() else set())
+def _is_one_example(shape: tuple[int, ...], is_listed: bool, first_work: KernelCall) -> bool:
+    """Whether the first convolution, product or embedding takes a tensor of this shape for an example with no batch."""
+    if first_work.name == "convolution":
+        seen = first_work["input"].shape
+        return len(seen) == len(shape) + 1 and seen[1] == shape[0] and (is_listed or seen[0] == 1)
+    if first_work.name == "embedding":
+        return is_listed and len(shape) == 1 and len(first_work["indices"].shape) == 2
+    return len(shape) == 1 and first_work.tensors[-1].shape[:1] == shape != (1,)
 
 
 def _learn_order(inputs: Inputs, layer: nn.Module, x: Tensor) -> None:
@@ -92,38 +94,47 @@ class Entrance(NamedTuple):
 
 
 class FirstCall:
-    """The call of a model whose input stands for the script's. The layers within it say more about that input."""
+    """The call of a model whose input stands for the script's. What happens within it says more about that input."""
 
-    def __init__(self, model: nn.Module, arguments: Sequence[Any], x: Tensor, recorder: MemoryRecorder) -> None:
-        self.inputs = _inputs_of(model, x)
-        self._recorder = recorder
-        self.entrance = Entrance(len(recorder.operations), None, ())
-        self._enter(x)
+    def __init__(
+        self, model: nn.Module, arguments: Sequence[Any], x: Tensor, loaded: Loaded, recorder: MemoryRecorder
+    ) -> None:
+        self.inputs: Inputs | None = _inputs_of(model, x)  # None if it cannot be told what the batch is
+        self.inputs.loaded_shape, self.inputs.loader_batch = loaded
+        storage = recorder.index_of(x) if x.layout is torch.strided else None
+        self.entrance = Entrance(len(recorder.operations), storage, () if storage is None else x.stride())
         self.caller = id(model), user_line()
         self.shapes = {tuple(x.shape)}  # each time that the call was made
-        self._form = id(model), x.dtype
-        self._elements = x.numel()
-        self._listed: list[tuple[int, ...]] | None = [tuple(each.shape) for each in _list_around(x, arguments)]
-        self._knows_order = False
-
-    def _enter(self, x: Tensor) -> None:
-        is_batch = x.layout is torch.strided and x.dim() == len(self.inputs.shape) and len(x) == self.inputs.shape[0]
-        storage, strides = (self._recorder.index_of(x), x.stride()) if is_batch else (None, ())
-        self.entrance = Entrance(self.entrance.at, storage, strides)
+        self._form, self._elements = (id(model), x.dtype), x.numel()
+        self._listed = {recorder.index_of(each): each.shape[0] for each in _list_around(x, arguments)}
+        self._members = len(_list_around(x, arguments))
+        self._knows_order = self._knows_batch = False
 
     def is_outdone_by(self, model: nn.Module, x: Tensor) -> bool:
         """A model may be tried on an example or two at first, to print a summary or to build lazy layers."""
         return self._form == (id(model), x.dtype) and x.numel() > self._elements
 
     def meet(self, layer: nn.Module, x: Any) -> None:
-        if not isinstance(x, Tensor) or x.is_nested:
-            return
-        if self._listed is not None and "weight" in dict(layer.named_parameters(recurse=False)):
-            _learn_batch(self.inputs, self._listed, layer, x)
-            self._listed = None
-            if len(self.inputs.shape) > len(self.entrance.strides):  # the batch is first a tensor here, if at all
-                self._enter(x)
-        if not self._knows_order and "batch_first" in vars(layer):
+        if not self._knows_order and self.inputs is not None and "batch_first" in vars(layer):
             self._knows_order = True
-            if x.dim() == 3:
+            if isinstance(x, Tensor) and x.dim() == 3:
                 _learn_order(self.inputs, layer, x)
+
+    def learn_batch(self, operations: Sequence[Operation]) -> None:
+        """Once the call has run. An input may be a single example, and then a list of them is the batch."""
+        if self._knows_batch or (inputs := self.inputs) is None:
+            return
+        self._knows_batch, later = True, operations[self.entrance.at :]
+        count = next((at for at, each in enumerate(later) if each.call.flops or each.call.name == "embedding"), None)
+        if count is None:
+            return
+        before, is_ragged = later[: count + 1], len(set(self._listed.values())) > 1
+        is_loaded = inputs.loader_batch == inputs.batch != self._members
+        if _is_one_example(inputs.shape, self._members > 0, later[count].call) or (is_ragged and not is_loaded):
+            inputs.shape = max(self._members, 1), *inputs.shape
+            inputs.size_axis = _size_axis(inputs.shape, {inputs.shape[-1]} if len(inputs.shape) == 3 else set())
+            made = (pair for each in before for pair in zip(each.makes, each.call.results, strict=False))
+            joined = next(((at, layout.stride) for at, layout in made if layout and layout.shape == inputs.shape), None)
+            self.entrance = Entrance(self.entrance.at, *(joined or (None, ())))
+        elif any(each.call.name == "stack" and self._listed.keys() & set(each.reads) for each in before):
+            self.inputs = inputs if is_loaded else None

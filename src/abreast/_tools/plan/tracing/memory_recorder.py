@@ -51,6 +51,7 @@ class MemoryRecorder:
         self.storages: list[Storage] = []
         self.cache_emptied_at: list[int] = []
         self.modules = [""]  # the names of those that are running
+        self.guesses.is_in_model = lambda: len(self.modules) > 1
         self.step = 0
         self.is_stepping = False
         self.when_full: Callable[[], None] = lambda: None

@@ -58,6 +58,7 @@ class Variant:
     # Its value is called at the end, with any error. That gives the run's `outcome`, or None for a failure.
     surroundings: Callable[[], AbstractContextManager[Any]] | None = None
     guesses_otherwise: bool = False
+    decides_otherwise: bool = False  # where a condition between calls of a model has to be guessed
     surveys: bool = False  # the whole run, with its loops shortened
     trainers: frozenset[str] = frozenset()  # names of the user's functions within which backward runs
     scans: dict[int, Scan] = field(default_factory=dict)  # of the data sets whose largest example is to be used
@@ -104,6 +105,7 @@ class Run:
     is_expandable: bool
     input_shapes: set[tuple[int, ...]]
     guessed_at: dict[Line, bool]
+    has_decided_between_calls: bool
     selections: dict[Line, bool]
     has_compiled: bool
     libraries: list[str]  # the modules that it imported
@@ -141,6 +143,7 @@ def trace_run(machine: HollowMachine, variant: Variant, finish: Callable[[Any], 
     machine.claim_for_this_process()
     recorder = MemoryRecorder(machine.card_planned)
     recorder.guesses.is_alternative = variant.guesses_otherwise
+    recorder.guesses.is_contrary = variant.decides_otherwise
     recorder.guesses.loops.culprits = variant.culprits
     compiled: list[object] = []
     outcome_of: Callable[[BaseException | None], Any] = lambda error: None  # noqa: E731
@@ -184,6 +187,7 @@ def trace_run(machine: HollowMachine, variant: Variant, finish: Callable[[Any], 
             or (Session.current is not None and Session.current.has_expandable_segments),
             first.shapes if first else set(),
             recorder.guesses.read_at,
+            recorder.guesses.has_decided_between_calls,
             recorder.executor.selections,
             bool(compiled),
             [name for name, module in list(sys.modules.items()) if name not in known_modules and _is_library(module)],
@@ -211,8 +215,8 @@ def trace_run(machine: HollowMachine, variant: Variant, finish: Callable[[Any], 
             training.changed_by_backward,
         )
 
-    def check_inputs(inputs: Inputs) -> None:
-        if not variant.accepts(inputs):
+    def check_inputs(inputs: Inputs | None) -> None:
+        if inputs is not None and not variant.accepts(inputs):
             finish("the change did not reach the model's input.")
 
     def retry(culprits: Culprits) -> None:

@@ -19,7 +19,7 @@ from abreast._base.patching import patched, wrapped
 from abreast._run.step_watcher import StepWatcher, has_weights
 from abreast._tools.plan.tracing.executor import is_making_module
 from abreast._tools.plan.tracing.forward_loops import ForwardLoops
-from abreast._tools.plan.tracing.inputs import FirstCall, Inputs, largest_tensor
+from abreast._tools.plan.tracing.inputs import FirstCall, Inputs, Loaded, largest_tensor
 from abreast._tools.plan.tracing.memory_recorder import MemoryRecorder
 from abreast._tools.plan.tracing.module_names import Models
 from abreast._tools.plan.tracing.python_state import PythonState
@@ -74,7 +74,7 @@ class Training(StepWatcher):
         self.models = Models()
         self.called: dict[str, Module] = {}
         self.losses: list[tuple[int, int | None]] = []  # the operation at which each backward began, and its storage
-        self.loaded: tuple[tuple[int, ...], int | None] = (), None  # the latest batch's shape, and its loader's size
+        self.loaded: Loaded = (), None  # the latest batch's shape, and its loader's size
         self.optimizer_names: set[str] = set()
         self.backward_passes = 0
         self.is_accumulating = False
@@ -95,13 +95,15 @@ class Training(StepWatcher):
             None  # of Python's state, in the second step, when nothing is new any more
         )
         self.changed_by_backward: str | None = None
-        self.on_inputs: Callable[[Inputs], None] = lambda inputs: None
+        self.on_inputs: Callable[[Inputs | None], None] = lambda inputs: None
 
     @property
     def first_call(self) -> FirstCall | None:
         """The first that trains, or for inference the first of all."""
         calls = [each for has_graph, each in self._first_calls.items() if has_graph or not self.backward_passes]
-        return min(calls, key=lambda each: each.entrance.at, default=None)
+        if (first := min(calls, key=lambda each: each.entrance.at, default=None)) is not None:
+            first.learn_batch(self._recorder.operations)
+        return first
 
     def around_call(self, stock: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         forward = functools.partial(stock, module)
@@ -154,15 +156,14 @@ class Training(StepWatcher):
         if first is not None and is_repeated and (self.backward_passes or not self.optimizers):
             first.shapes.add(tuple(x.shape))
         elif not self.backward_passes and (first is None or first.is_outdone_by(model, x)):
-            first = self._first_calls[has_graph] = FirstCall(model, given, x, self._recorder)
-            first.inputs.loaded_shape, first.inputs.loader_batch = self.loaded
+            first = self._first_calls[has_graph] = FirstCall(model, given, x, self.loaded, self._recorder)
 
     def _stop_if_due(self) -> None:
         loops = self.forward_loops
         if loops.count > self.last_call or (loops.is_long and not self.follows_long_loops and not self.backward_passes):
             self._stop()
         is_slow = self.clock() - self._last_progress > _MOST_SECONDS_WITHOUT_STEP
-        if is_slow and self.calls_since_step > _LEAST_CALLS_WITHOUT_STEP:
+        if (is_slow and self.calls_since_step > _LEAST_CALLS_WITHOUT_STEP) or loops.is_counting_in_vain():
             self._give_up()
         if self.clock() > self._deadline and loops.skipping is None:
             self._stop()
@@ -183,8 +184,9 @@ class Training(StepWatcher):
         if self._is_in_backward:  # only the script's own call sees the virtual card, which an early step has to
             return stock(*args, **kwargs)
         self.forward_loops.interrupt()
-        if not self.backward_passes and True in self._first_calls:
-            self.on_inputs(self._first_calls[True].inputs)
+        if not self.backward_passes and (first := self._first_calls.get(True)) is not None:
+            first.learn_batch(self._recorder.operations)
+            self.on_inputs(first.inputs)
         roots = [each for each in _torch.tree_leaves(args[:1]) if isinstance(each, Tensor)]
         self.losses += [(len(self._recorder.operations), self._recorder.index_of(each)) for each in roots]
         if not self.backward_passes:  # the outermost, since Trainer calls Accelerate
