@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from planning import GIB, MIB, line_of, program, traced
+from planning import GIB, MIB, line_of, planned, program, traced
 
 from abreast._base.errors import UsageError
 from abreast._ops.costs.layouts import Layout
+from abreast._tools.plan.tracing import forward_loops
 from abreast._tools.plan.tracing.trace import Kind, Phase
 
 MODEL = """
@@ -143,15 +144,18 @@ for _ in range(2):
     assert max(made_by(gathered, "cumsum")) == 32 * MIB
 
 
-def test_endless_evaluation_before_training_is_not_taken_for_the_peak(tmp_path):
+def test_endless_evaluation_before_training_is_not_taken_for_the_whole_run(tmp_path, monkeypatch):
+    for limit in ("LONG_LOOP", "_LEAST_BEFORE_BACKWARD", "_MOST_BEFORE_CUT"):
+        monkeypatch.setattr(forward_loops, limit, 200)
     source = """
 x = torch.ones(1024).cuda()
 while True:
     model(x)
 """
     script = program(tmp_path, MODEL + source)
-    with pytest.raises(UsageError, match=f"{line_of(script, 'model(x)')} runs for too long before training"):
-        traced(script)
+    plan = planned(script)
+    assert str(plan).startswith("Probably fits")
+    assert f"gave up at {line_of(script, 'model(x)')}, before any backward pass" in plan.unseen
 
 
 def test_failure_names_the_line_and_the_guess_that_may_have_caused_it(tmp_path):

@@ -123,7 +123,9 @@ def _plan(study: Study, whole: Run | None, fit: bool, listener: Listener) -> Pla
     if fitted is not None and fitted.trace is not None and not peak.fits:
         plan = _of_trace(study, fitted.trace, fitted.budget)
         covers = coverage(run, None).covers if run.trains else covers
-        plan = dataclasses.replace(plan, fit=fitted.choice, covers=covers, unseen=unseen, is_close=False)
+        rounds = rounds_of(run, budget)[0]
+        rounds = rounds and dataclasses.replace(rounds, out_of_memory_at=None)  # which was without --fit
+        plan = dataclasses.replace(plan, fit=fitted.choice, covers=covers, unseen=unseen, rounds=rounds, is_close=False)
         listener.verdict(head_of(plan))
         return dataclasses.replace(plan, notes=tuple(doubts(study, with_other_guesses)))
     plan = dataclasses.replace(_verdict(study, whole), covers=covers, unseen=unseen)

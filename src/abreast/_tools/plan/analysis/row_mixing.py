@@ -122,7 +122,10 @@ class _Flow:
     def _as_batch(self, operation: Operation, layout: Layout | None) -> _Rows | None:
         """Targets and noise come to the card beside the model's input."""
         is_new = operation.call.is_random or (operation.reads and set(operation.reads) == {None})
-        if not is_new or layout is None or layout.shape[self._axis : self._axis + 1] != (self._batch,):
+        kinds = {self._run.trace.storages[index].kind for index in operation.makes if index is not None}
+        if not is_new or kinds & {Kind.WEIGHTS, Kind.OTHER}:
+            return None
+        if layout is None or layout.shape[self._axis : self._axis + 1] != (self._batch,):
             return None
         return _Rows(layout.stride[self._axis], is_sure=False)
 

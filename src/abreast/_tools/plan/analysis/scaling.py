@@ -89,7 +89,7 @@ def in_proportion(trace: Trace, share: float) -> Trace:
 
     storages = [
         dataclasses.replace(each, nbytes=int(each.nbytes * share))
-        if grows(each.kind, each.born) and each.dies < len(trace.operations)
+        if each.kind is Kind.CACHE or (grows(each.kind, each.born) and each.dies < len(trace.operations))
         else each
         for each in trace.storages
     ]

@@ -248,7 +248,8 @@ class ForwardLoops:
         if len(rounds) <= SAMPLED_ROUNDS + 1 or recent[0].calls < self._first_call:
             return None
         if (loop := self.skipping) is not None and set(differences([each.calls for each in recent])) == {self._period}:
-            if self._now() - loop.starts[-1] < _MOST_BEFORE_CUT and not is_loader:
+            most = 2 * _MOST_BEFORE_CUT if loop.growing_rounds and loop.still_grows else LONG_LOOP  # it may be cropped
+            if self._now() - loop.starts[-1] < most and not is_loader:
                 loop.rounds_left = left  # for a script that fails on a skipped call's result
                 return None
             self._stop_skipping(left)

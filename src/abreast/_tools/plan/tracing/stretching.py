@@ -99,7 +99,7 @@ class _Stretch:
             is_kept = all(storages[index].dies > self._edges[-1] for index in series[:2])
             is_handed_on = storages[series[1]].dies > self._edges[2]
             slope = self._slope(series)
-            is_cache = series[0 if is_kept else 1] in feeds_model  # a round's input is made in the round before
+            is_cache = series[0 if is_kept else 2] in feeds_model  # a round's input is made in the round before
             if is_kept and self._rounds_kept(series) is None:
                 (cache if is_cache else results).update(self._all_like(series, until=self._edges[-1]))
                 added[is_cache] += storages[series[-1]].nbytes
@@ -199,9 +199,9 @@ class _Stretch:
                     self._storages[index].nbytes = int(self._storages[index].nbytes * share)
 
     def _feeding_the_model(self) -> set[int | None]:
-        """The storages of earlier rounds from which a product, a convolution or an attention of the third descends."""
+        """The storages from which a product, a convolution or an attention of the last two rounds descends."""
         needed: set[int | None] = set()
-        for operation in reversed(self._operations[self._edges[2] : self._edges[3]]):
+        for operation in reversed(self._operations[self._edges[2] : self._edges[4]]):
             if operation.call.flops or not needed.isdisjoint({*operation.makes, *operation.writes} - {None}):
                 needed.update(operation.reads)
         return needed
