@@ -75,7 +75,7 @@ def test_peak_of_keeping_results_is_that_of_tracing_every_round(tmp_path, loop):
 def test_cache_holds_the_peak_and_gets_the_remedies_of_inference(tmp_path):
     script = program(tmp_path, DECODER, 96, 400, "own")
     plan = planned(script, "1.5GiB")
-    assert not plan.fits and (plan.rounds.count, plan.rounds.cache_bytes_per_round) == (400, 96 * (4096 * 4 + 8))
+    assert not plan.fits and (plan.rounds.count, plan.rounds.cache_bytes_per_round) == (400, 96 * 4096 * 4)
     assert plan.breakdown["cache"] > 0.95 * plan.peak_allocated_bytes
     assert plan.peak_reserved_bytes < 1.6 * plan.peak_allocated_bytes
     assert f"The loop at {line_of(script, '= model(')} runs out" in " ".join(str(plan).split())
@@ -97,7 +97,8 @@ def test_weights_that_overflow_run_out_at_their_line_and_can_be_quantised(tmp_pa
     script = program(tmp_path, source)
     plan = planned(script, "2GiB")
     assert plan.runs_out_before_model_at == line_of(script, "model.cuda()")
-    assert all(remedies_of(plan)[name].fits for name in ("sharding", "bf16", "8-bit weights", "--fit"))
+    assert all(remedies_of(plan)[name].fits for name in ("sharding", "bf16", "8-bit weights"))
+    assert remedies_of(plan)["--fit"].helps and "host's memory" in remedies_of(plan)["--fit"].note
     assert remedies_of(plan)["8-bit weights"].peak_allocated_bytes == pytest.approx(530 * MIB, rel=0.02)
 
 

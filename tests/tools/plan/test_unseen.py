@@ -35,9 +35,24 @@ for batch in DataLoader(Scenes(), 2, collate_fn=list):
     assert not plan.fits and plan.largest_tensors[0].shape == (30_000, 30_000) and not plan.unseen
 
 
-def test_largest_batch_of_a_list_is_found(tmp_path):
-    source = "for x in [torch.zeros(1, 8).expand(2**26 if at == 7000 else 2, 8) for at in range(9000)]:\n    train(x)"
-    assert not planned(program(tmp_path, TRAINING + source), "2GiB").fits
+LISTED = "data = [torch.zeros(1, 8).expand(2**26 if at == 7000 else 2, 8) for at in range(9000)]\n"
+
+
+@pytest.mark.parametrize("loop", ["for x in data: train(x)", "for at in range(len(data)): train(data[at])"])
+def test_largest_batch_of_a_list_is_found(tmp_path, loop):
+    assert not planned(program(tmp_path, TRAINING + LISTED + loop), "2GiB").fits
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "for at in range(9000): train(data[at * 7 % 9000])",
+        pytest.param("for x, _ in zip(data, data): train(x)", marks=pytest.mark.slow),
+        pytest.param("for at in range(9000): model(data[at].cuda())", marks=pytest.mark.slow),
+    ],
+)
+def test_list_that_was_only_begun_gets_no_bare_verdict(tmp_path, loop):
+    assert not str(planned(program(tmp_path, TRAINING + LISTED + loop), "2GiB")).startswith("Fits")
 
 
 def test_sampled_data_gets_no_bare_verdict_and_no_limit_of_a_size_that_never_varied(tmp_path, monkeypatch):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from abreast._base.frames import Line
-from abreast._tools.plan.analysis.replay import Budget, fits
+from abreast._tools.plan.analysis.replay import EXPANDABLE, ROOMY, Budget, fits
 from abreast._tools.plan.analysis.study import Pending, Study
 from abreast._tools.plan.tracing.trace import Trace
 from abreast._tools.plan.tracing.traced_run import Run
@@ -24,6 +24,10 @@ def doubts(study: Study, with_other_guesses: Pending | None) -> Iterator[str]:
     run, budget = study.run, study.budget
     if not run.trains:
         yield "No backward pass was seen, so this is the memory of inference. Training would need more."
+        is_crowded = ROOMY * budget.nbytes < study.peak.allocated <= budget.nbytes
+        has_cache = any(each.cache_per_round for each in run.holdings)
+        if is_crowded and has_cache and not (budget.is_expandable or budget.card.is_cpu):
+            yield f"A cache that grows may leave the free memory in pieces too small to use. Set {EXPANDABLE}."
     elif run.steps < STEPS:
         seen = "Only one" if run.steps else "No"
         yield f"{seen} optimizer step was seen. A later one would hold the optimizer's state beside the activations."

@@ -35,7 +35,7 @@ def coverage(first: Run, whole: Run | None) -> Coverage:
         covers += f", and inputs up to {shape}"
         alike = "" if any(each.largest for each in sampled) else ", and those are all of one size"
         unseen.append(f"Only {seen:,} of {examples:,} examples were looked at{alike}. Another may be larger.")
-    elif is_open or 0 in survey.scans:
+    elif is_open or 0 in survey.scans or survey.has_missed_data:
         covers += f", and inputs up to {shape}"
         unseen.append("Later ones may be larger.")
     elif differ or survey.has_largest_of_list:

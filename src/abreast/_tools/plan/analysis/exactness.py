@@ -41,7 +41,7 @@ class _State(NamedTuple):
 
 
 def _states(run: Run) -> Iterator[_State]:
-    trace, start = run.trace, run.first_call.at if run.first_call else 0
+    trace, start = run.trace, run.entrance.at if run.entrance else 0
     forward = [each for each in trace.operations[start:] if each.phase is Phase.FORWARD and each.site.module]
     last_steps = {(each.site, each.call.operator): each.step for each in forward}
     for operation in forward:

@@ -12,7 +12,7 @@ from abreast._fit import outcome
 from abreast._tools.plan.analysis.attention_scores import attentions, with_fused_attention
 from abreast._tools.plan.analysis.exactness import EXACT, Exactness
 from abreast._tools.plan.analysis.largest_batch import Batches
-from abreast._tools.plan.analysis.replay import Budget, fits, peak_of
+from abreast._tools.plan.analysis.replay import EXPANDABLE, ROOMY, Budget, fits, peak_of
 from abreast._tools.plan.analysis.scaling import in_proportion
 from abreast._tools.plan.analysis.step_time import step_seconds
 from abreast._tools.plan.analysis.study import Pending, Study
@@ -24,8 +24,6 @@ from abreast._tools.plan.tracing.trace import Kind, Phase, Trace
 from abreast._tools.plan.tracing.traced_run import Run
 
 _LEAST_SAVING = 0.02  # of the peak
-_ROOMY = 0.75  # of the budget. A script that applies a remedy may leave other gaps in memory than its trace.
-_EXPANDABLE = "PYTORCH_ALLOC_CONF=expandable_segments:True"
 _MOST_GPUS = 8
 _WITH_HALOS = 1.25  # times a part of one example, for the slabs that a layer copies
 _MOST_SHARDS = 64
@@ -107,8 +105,8 @@ class Remedies(ABC):
         helps = peak.allocated < (1 - _LEAST_SAVING) * before.allocated or peak.fits > before.fits
         flops = self._trace.flops
         extra = max(trace.flops * repeats - flops, 0) if flops else 0
-        if peak.fits and peak.allocated > _ROOMY * budget.nbytes and not (budget.is_expandable or budget.card.is_cpu):
-            note = f"{note} Set {_EXPANDABLE} too, or fragmentation may take the little room that is left.".strip()
+        if peak.fits and peak.allocated > ROOMY * budget.nbytes and not (budget.is_expandable or budget.card.is_cpu):
+            note = f"{note} Set {EXPANDABLE} too, or fragmentation may take the little room that is left.".strip()
         note = f"{exact.reason} {note}".strip() if helps else why_not or self._what_remains()
         figures = peak.allocated, peak.reserved, peak.fits, helps, exact.answer == "yes", budget.ranks
         costs = int(extra * self._study.variant.ranks), extra / max(flops, 1)
@@ -232,13 +230,14 @@ class Remedies(ABC):
             ways = "; ".join(outcome.remedies(fitted.choice))
             note = f"With no change to the script{': ' * bool(ways)}{ways}."
             remedy = self._remedy("--fit", fitted.trace, apply, budget=fitted.budget)
+            note = note if remedy.helps else remedy.note
             extra = int(share * self._trace.flops * ranks)
             yield dataclasses.replace(remedy, note=note, extra_flops=extra, extra_flops_share=share)
 
     def _expandable(self) -> Iterator[Remedy]:
         budget = self._study.budget._replace(is_expandable=True)
         if not self._study.peak.fits and fits(self._trace, budget):
-            apply, note = _EXPANDABLE, "There is room, but in too many pieces."
+            apply, note = EXPANDABLE, "There is room, but in too many pieces."
             yield self._remedy("expandable segments", self._trace, apply, note, basis=Basis.REWRITTEN, budget=budget)
 
     def _of_one_rank(self, judge: Callable[[Run], Exactness]) -> Exactness:

@@ -8,6 +8,8 @@ from abreast._ops.costs.allocator import Block, CachingAllocator, ExpandableAllo
 from abreast._ops.costs.card_models import Card
 from abreast._tools.plan.tracing.trace import Trace
 
+ROOMY = 0.75  # of the budget. A script that applies a remedy may leave other gaps in memory than its trace.
+EXPANDABLE = "PYTORCH_ALLOC_CONF=expandable_segments:True"
 _MOST_RESERVED = 1.5  # times what is allocated
 _ROOMS = 1.1, 1.25, 1.5, 2
 

@@ -46,12 +46,12 @@ _Held = _Rows | _Total | Exactness  # the last for all that descends from a plac
 
 def of_chunking_loss(run: Run) -> Exactness:
     """Whether the mean of the chunks' losses is the batch's loss."""
-    if run.inputs is None or run.first_call is None:
+    if run.inputs is None or run.entrance is None:
         return _NOT_FOLLOWED
     flow, start = _Flow(run), 0
     found: list[Exactness] = []
     for at, storage in run.losses:
-        if at > run.first_call.at and (not found or run.trace.operations[at].step == 0):
+        if at > run.entrance.at and (not found or run.trace.operations[at].step == 0):
             flow.follow(start, at)
             start = at
             found.append(_of_loss(flow.held.get(storage)))
@@ -60,7 +60,7 @@ def of_chunking_loss(run: Run) -> Exactness:
 
 def of_chunking_model(run: Run) -> Exactness:
     """Whether each row of a model's first results depends on no other."""
-    if run.inputs is None or run.first_call is None:
+    if run.inputs is None or run.entrance is None:
         return _NOT_FOLLOWED
     flow, operations = _Flow(run), run.trace.operations
     stop = min((each.starts[1] for each in run.forward_loops), default=len(operations))
@@ -85,9 +85,9 @@ def _meeting(operation: Operation, *, is_sure: bool) -> Exactness:
 
 class _Flow:
     def __init__(self, run: Run) -> None:
-        assert run.inputs is not None and run.first_call is not None
+        assert run.inputs is not None and run.entrance is not None
         self._run, self._batch, self._axis = run, run.inputs.batch, run.inputs.batch_axis
-        self._input = run.first_call
+        self._input = run.entrance
         self.held: dict[int | None, _Held] = {}
 
     def follow(self, start: int, stop: int) -> None:

@@ -62,11 +62,12 @@ class Study:
         if not self._has_imported:
             self._has_imported = True
             self._runner.expect_more(self.run)
-        fork = self._runner.submit(dataclasses.replace(variant or self.variant, **changes))
+        changed = dataclasses.replace(variant or self.variant, **changes)
+        fork = self._runner.submit(changed)
 
         def wait() -> Run | str:
             try:
-                return self._runner.result(fork)
+                return self._runner.result(fork, changed)
             except TraceFailed as failure:
                 return str(failure).splitlines()[0]
 

@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 from abreast._base.frames import Line, in_users_code, stack, user_line
 from abreast._base.patching import patched, wrapped
 from abreast._tools.plan.tracing.extrapolation import differences
-from abreast._tools.plan.tracing.largest_example import largest_among
+from abreast._tools.plan.tracing.largest_example import IndexedData, largest_among
 from abreast._tools.plan.tracing.loop_hooks import FORWARD_LOOPS
 from abreast._tools.plan.tracing.memory_recorder import MemoryRecorder
 from abreast._tools.plan.tracing.skipped_calls import Imitation, Shapes, growth_in, shapes_of
@@ -269,22 +269,24 @@ class ForwardLoops:
         self._repeats = {}
         return loop
 
-    def values(self, site: int, given: Iterable[Any]) -> Iterable[Any]:
+    def values(self, site: int, given: Iterable[Any], *indexed: Callable[[], Any]) -> Iterable[Any]:
         """Those of a `for` in which a model is called. If it is cut short, it still gives its largest."""
         values = getattr(given, "iterable", given)  # as a progress bar has them
         if isinstance(values, Sized) and not isinstance(values, DataLoader):
             with suppress(TypeError, OverflowError):
-                return self._values(given, values, len(values))
+                return self._values(given, values, len(values), indexed)
         return given
 
-    def _values(self, given: Iterable[Any], values: Any, length: int) -> Iterator[Any]:
+    def _values(
+        self, given: Iterable[Any], values: Any, length: int, indexed: Iterable[Callable[[], Any]]
+    ) -> Iterator[Any]:
         rounds: list[_Round] = []
         for done, value in enumerate(given):
             if (loop := self._cuts(rounds, length - done)) is not None:
                 if isinstance(values, list | tuple) and (largest := largest_among(values)) is not None:
                     loop.has_unseen_inputs = False
                     yield from (values[at] for at in largest)
-                elif not isinstance(values, range | Tensor):
+                elif not isinstance(values, range | Tensor) or IndexedData().largest_in(indexed) is not None:
                     loop.has_unseen_inputs = True
                 return
             yield value

@@ -2,15 +2,16 @@
 
 import itertools
 import math
+import os
 import random
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, Subset, TensorDataset
+from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 
 from abreast._tools.plan.tracing.executor import Executor
 from abreast._torch import hollow, loaders
@@ -18,6 +19,7 @@ from abreast._torch import hollow, loaders
 _SAMPLING_SECONDS = 2  # for a data set that is too slow to look through
 _MOST_SECONDS = 20  # for all data sets
 _MOST_LARGEST = 4
+_FEWEST_EXAMPLES = 7  # a shortened loop sees all of fewer
 _DEEPEST, _MOST_FIELDS = 3, 16
 
 
@@ -70,8 +72,8 @@ class _Largest:
 
 
 def largest_among(batches: Sequence[Any]) -> tuple[int, ...] | None:
-    """The indices of a list's largest members. None if it holds no tensors, or is too long to look through."""
-    if not batches or not any("axis" in field for field, _ in _sizes(batches[0])):  # type: ignore[operator]
+    """The indices of a list's largest members. None if it is too long to look through, or may name files."""
+    if batches and isinstance(batches[0], str | os.PathLike):
         return None
     largest, deadline = _Largest(), time.process_time() + _SAMPLING_SECONDS
     for index, batch in enumerate(batches):
@@ -79,6 +81,28 @@ def largest_among(batches: Sequence[Any]) -> tuple[int, ...] | None:
         if time.process_time() > deadline:
             return None
     return largest.indices()
+
+
+class IndexedData:
+    """A loop that takes its examples by index, with no loader, is shortened as any other, and may miss the largest."""
+
+    def __init__(self) -> None:
+        self._largest: dict[tuple[int, int], tuple[int, ...] | None] = {}
+
+    def largest_in(self, candidates: Iterable[Callable[[], Any]]) -> list[int] | None:
+        """The indices that are worth visiting. None if no candidate holds examples that may differ in size."""
+        found = []
+        for candidate in candidates:
+            with suppress(Exception):  # it may be a name that has no value yet
+                found += [self._of(candidate())]
+        return None if all(each == () for each in found) else [index for each in found for index in each or ()]
+
+    def _of(self, data: Any) -> tuple[int, ...] | None:
+        if not isinstance(data, list | tuple | Dataset) or _is_one_tensor(data) or _length(data) < _FEWEST_EXAMPLES:
+            return ()
+        if (key := (id(data), _length(data))) not in self._largest:
+            self._largest[key] = None if isinstance(data, Dataset) else largest_among(data)
+        return self._largest[key]
 
 
 def _length(dataset: Any) -> int:

@@ -40,7 +40,7 @@ def with_hooks(source: bytes, path: str, hooked: Hooked) -> bytes:
         hooks.setdefault(value, (f"{SHORTENER}.{method}", []))[1].extend(others)  # nested loops find the same value
     for loop in _loops_around(tree, {each.number for each in hooked.lines if Path(each.file) == Path(path).absolute()}):
         if loop.iter not in hooks:
-            hooks[_enumerated(loop.iter)] = f"{FORWARD_LOOPS}.values", []
+            hooks[_enumerated(loop.iter)] = f"{FORWARD_LOOPS}.values", _indexed(loop, tree)
     insertions = []
     for value, (method, others) in hooks.items():
         lazily = "".join(f", lambda: ({ast.unparse(each)})" for each in dict.fromkeys(others))
@@ -84,7 +84,7 @@ def _hooks(tree: ast.Module, trainers: Set[str]) -> Iterator[Hook]:
             yield from _counters(loop, [loop.test, *(each.test for each in branches)])
         elif not isinstance(loop.iter, ast.Tuple):
             names = {each.id for each in ast.walk(loop.target) if isinstance(each, ast.Name)}
-            yield loop.iter, "values", _landmarks(names, [loop])
+            yield loop.iter, "values", _landmarks(names, [loop]) + _indexed(loop, tree)
             # This loop ends soon anyway, and must not be left before its own landmarks.
             yield from _counters(loop, [each.test for each in branches if not _leaves_loop(each)])
         for branch in branches:
@@ -94,6 +94,14 @@ def _hooks(tree: ast.Module, trainers: Set[str]) -> Iterator[Hook]:
 def _loops_around(tree: ast.Module, lines: Set[int]) -> Iterator[ast.For]:
     loops = (each for each in ast.walk(tree) if isinstance(each, ast.For))
     return (loop for loop in loops if any(loop.lineno <= each <= (loop.end_lineno or 0) for each in lines))
+
+
+def _indexed(loop: ast.For, tree: ast.Module) -> list[ast.expr]:
+    """What the loop, or a function that it calls, takes elements of. Any of that may be its data."""
+    called = _calls(loop)
+    bodies = [loop, *(each for each in ast.walk(tree) if isinstance(each, _FUNCTIONS) and each.name in called)]
+    bases = (each.value for body in bodies for each in ast.walk(body) if isinstance(each, ast.Subscript))
+    return list({ast.unparse(each): each for each in bases if isinstance(each, ast.Name)}.values())
 
 
 def _enumerated(values: ast.expr) -> ast.expr:

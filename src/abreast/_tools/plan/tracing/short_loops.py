@@ -5,10 +5,11 @@ What happens once in a period happens early.
 """
 
 import builtins
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,7 +18,7 @@ from torch.utils.data import DataLoader
 
 from abreast._base.patching import patched, wrapped
 from abreast._tools.plan.tracing.framework_periods import early_evaluation
-from abreast._tools.plan.tracing.largest_example import largest_among
+from abreast._tools.plan.tracing.largest_example import IndexedData, largest_among
 from abreast._tools.plan.tracing.loop_hooks import SHORTENER
 from abreast._torch import loaders
 
@@ -53,6 +54,8 @@ class Shortener:
     def __init__(self, now: Callable[[], int]) -> None:
         self.loops: list[Loop] = []
         self.has_shortened_varied_list = False  # to its first members and its largest
+        self._indexed, self._has_skipped_data = IndexedData(), False
+        self._unfinished = 0  # of the loops over something other than numbers
         self._now = now
         self._of_iterators: WeakKeyDictionary[Any, Loop] = WeakKeyDictionary()
         self._running: list[Loop] = []
@@ -63,6 +66,10 @@ class Shortener:
     def has_shortened(self) -> bool:
         return self._has_leapt or any((each.length or 0) > len(each.starts) for each in self.loops)
 
+    def has_missed_data(self, *, uses_loader: bool) -> bool:
+        """Whether examples were left out that come from no loader."""
+        return self._has_skipped_data or (self._unfinished > 0 and not uses_loader)
+
     def _loop(self, length: int | None) -> Loop:
         self.loops.append(Loop(length, self._running[-1] if self._running else None))
         return self.loops[-1]
@@ -71,7 +78,12 @@ class Shortener:
         values, length = getattr(given, "iterable", given), None  # as a progress bar has them
         if isinstance(values, range):
             near = (each for each in _near(landmarks) if each in values)
-            given = sorted({*values[:ROUNDS], *values[-1:], *near}, key=values.index)
+            largest = self._indexed.largest_in(landmarks)
+            holding = (at - (at - values.start) % values.step for at in largest or ())
+            given = sorted(
+                {*values[:ROUNDS], *values[-1:], *near, *filter(values.__contains__, holding)}, key=values.index
+            )
+            self._has_skipped_data |= largest is not None and len(given) < len(values)
         elif isinstance(values, list | tuple) and len(values) > ROUNDS and (largest := largest_among(values)):
             given = [values[at] for at in sorted({*range(ROUNDS), *largest})]
             self.has_shortened_varied_list = True
@@ -79,16 +91,26 @@ class Shortener:
             with suppress(TypeError, OverflowError):
                 length = len(values)
         elif isinstance(values, DataLoader | enumerate):
-            yield from given  # a loader counts its own rounds
+            with self._going_through_data():
+                yield from given  # a loader counts its own rounds
             return
         self._running.append(loop := self._loop(length))
         try:
-            for value in given:
-                loop.starts.append(self._now())
-                yield value
+            with nullcontext() if isinstance(values, range | itertools.count) else self._going_through_data():
+                for value in given:
+                    loop.starts.append(self._now())
+                    yield value
         finally:
             loop.end = self._now()
             self._running.remove(loop)
+
+    @contextmanager
+    def _going_through_data(self) -> Iterator[None]:
+        self._unfinished += 1
+        try:
+            yield
+        finally:
+            self._unfinished -= 1
 
     def condition(self, site: int, holds: object) -> object:
         """Of a `while` that trains."""

@@ -55,10 +55,13 @@ class Runner:
         substitutes = {} if source is None else {program.target: source}
         return self._forks.submit(lambda finish: trace_run(self._machine, variant, finish), substitutes)
 
-    def result(self, fork: Child) -> Run:
-        if isinstance(outcome := self._outcome(fork), Retry):
-            raise TraceFailed("it met a long loop that the first trace did not.")
-        return outcome
+    def result(self, fork: Child, variant: Variant) -> Run:
+        """Of the fork that was submitted for this variant, or of a later one if it has asked to be made again."""
+        while isinstance(run := self._outcome(fork), Retry):
+            self.progress(run.reason)
+            variant = dataclasses.replace(variant, **run.changes)
+            fork = self.submit(variant)
+        return run
 
     def _outcome(self, fork: Child) -> Run | Retry:
         value, code, output = self._forks.outcome(fork)
@@ -72,9 +75,7 @@ class Runner:
         """The run that later ones are compared with. It shows what they will cost."""
         _import(_leading_imports(variant.program))
         self._forks.most_seconds_each = _MOST_SECONDS_FOR_FIRST
-        while isinstance(run := self._outcome(self.submit(variant)), Retry):
-            self.progress(run.reason)
-            variant = dataclasses.replace(variant, **run.changes)
+        run = self.result(self.submit(variant), variant)
         self._forks.most_seconds_each = 100 + 10 * run.seconds
         if run.resident_bytes < _MOST_BYTES_SIDE_BY_SIDE:
             self._forks.most_at_once = min(cores(), _MOST_AT_ONCE)

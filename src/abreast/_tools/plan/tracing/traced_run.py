@@ -90,6 +90,7 @@ class Survey(NamedTuple):
     has_ended: bool
     is_shortened: bool
     has_largest_of_list: bool
+    has_missed_data: bool  # that comes from no loader
 
 
 @dataclass
@@ -122,13 +123,13 @@ class Run:
     forward_loops: list[ForwardLoop]
     holdings: list[Holdings]  # of each of those
     call_starts: list[int]  # the first operation of each call of a model
-    first_call: Entrance | None  # of `inputs`
+    entrance: Entrance | None  # of `inputs`
     losses: list[tuple[int, int | None]]  # the operation at which each backward pass began, and its storage
     ignored_targets: dict[int, list[int] | None]
     gave_up_at: Line | None
+    is_stuck: bool  # whether that was within a step, where every further trace would give up too
     has_optimizer: bool
     has_graph: bool  # whether a model was called with gradients
-    is_stuck: bool  # whether that was within a step, where every further trace would give up too
     changed_by_forward: str | None  # a name for Python's own state
     changed_by_backward: str | None
 
@@ -172,47 +173,52 @@ def trace_run(machine: HollowMachine, variant: Variant, finish: Callable[[Any], 
             drop_watchers_copies(trace)
         forward_loops = _forward_loops(loops, variant, has_ended=has_ended)
         whole, holdings = stretched(trace, forward_loops) if forward_loops else (trace, [])
-        shortened = shortener.has_shortened, shortener.has_shortened_varied_list
+        has_missed_data = shortener.has_missed_data(uses_loader=bool(scans.found))
+        shortened = shortener.has_shortened, shortener.has_shortened_varied_list, has_missed_data
         roots = [module for name, module in training.models if "." not in name and name in training.called]
+        variables = (os.environ.get(name, "") for name in ALLOCATOR_VARIABLES)
+        imported = (name for name, module in list(sys.modules.items()) if _is_library(module))
         return Run(
-            whole,
-            first.inputs if first else None,
-            recorder.step,
-            training.backward_passes,
-            training.is_accumulating,
-            training.recomputes,
-            training.optimizer_names,
-            next((name for name in _CHECKPOINT_SWITCHES for root in roots if hasattr(root, name)), None),
-            any("expandable_segments:True" in os.environ.get(name, "") for name in ALLOCATOR_VARIABLES)
+            trace=whole,
+            inputs=first.inputs if first else None,
+            steps=recorder.step,
+            backward_passes=training.backward_passes,
+            is_accumulating=training.is_accumulating,
+            recomputes=training.recomputes,
+            optimizers=training.optimizer_names,
+            checkpoint_switch=next(
+                (name for name in _CHECKPOINT_SWITCHES for root in roots if hasattr(root, name)), None
+            ),
+            is_expandable=any("expandable_segments:True" in each for each in variables)
             or (Session.current is not None and Session.current.has_expandable_segments),
-            first.shapes if first else set(),
-            recorder.guesses.read_at,
-            recorder.guesses.has_decided_between_calls,
-            recorder.executor.selections,
-            bool(compiled),
-            [name for name, module in list(sys.modules.items()) if name not in known_modules and _is_library(module)],
-            time.monotonic() - started,
-            peak_resident_bytes(),
-            outcome,
-            training.framework,
-            training.trainers,
-            Survey(shortener.loops, training.calls, training.step_ends, scans.found, has_ended, *shortened),
-            variant.loop_lines or frozenset(),
-            variant.skips_calls,
-            variant.culprits,
-            trace,
-            forward_loops,
-            holdings,
-            loops.call_starts,
-            first.entrance if first else None,
-            training.losses,
-            recorder.ignored_targets,
-            training.gave_up_at,
-            bool(training.optimizers),
-            training.has_graph,
-            training.is_stuck,
-            training.changed_by_forward,
-            training.changed_by_backward,
+            input_shapes=first.shapes if first else set(),
+            guessed_at=recorder.guesses.read_at,
+            has_decided_between_calls=recorder.guesses.has_decided_between_calls,
+            selections=recorder.executor.selections,
+            has_compiled=bool(compiled),
+            libraries=[name for name in imported if name not in known_modules],
+            seconds=time.monotonic() - started,
+            resident_bytes=peak_resident_bytes(),
+            outcome=outcome,
+            framework=training.framework,
+            trainers=training.trainers,
+            survey=Survey(shortener.loops, training.calls, training.step_ends, scans.found, has_ended, *shortened),
+            loop_lines=variant.loop_lines or frozenset(),
+            skips_calls=variant.skips_calls,
+            culprits=variant.culprits,
+            unstretched=trace,
+            forward_loops=forward_loops,
+            holdings=holdings,
+            call_starts=loops.call_starts,
+            entrance=first.entrance if first else None,
+            losses=training.losses,
+            ignored_targets=recorder.ignored_targets,
+            gave_up_at=training.gave_up_at,
+            is_stuck=training.is_stuck,
+            has_optimizer=bool(training.optimizers),
+            has_graph=training.has_graph,
+            changed_by_forward=training.changed_by_forward,
+            changed_by_backward=training.changed_by_backward,
         )
 
     def check_inputs(inputs: Inputs | None) -> None:
