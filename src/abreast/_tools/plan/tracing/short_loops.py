@@ -78,12 +78,12 @@ class Shortener:
         values, length = getattr(given, "iterable", given), None  # as a progress bar has them
         if isinstance(values, range):
             near = (each for each in _near(landmarks) if each in values)
-            largest = self._indexed.largest_in(landmarks)
-            holding = (at - (at - values.start) % values.step for at in largest or ())
+            indexed = self._indexed.largest_in(landmarks)
+            holding = (at - (at - values.start) % values.step for at in indexed or ())
             given = sorted(
                 {*values[:ROUNDS], *values[-1:], *near, *filter(values.__contains__, holding)}, key=values.index
             )
-            self._has_skipped_data |= largest is not None and len(given) < len(values)
+            self._has_skipped_data |= indexed is not None and len(given) < len(values)
         elif isinstance(values, list | tuple) and len(values) > ROUNDS and (largest := largest_among(values)):
             given = [values[at] for at in sorted({*range(ROUNDS), *largest})]
             self.has_shortened_varied_list = True
