@@ -44,6 +44,7 @@ def segments_for(layers: int) -> int:
 
 
 def checkpoint_segments(training: Training) -> None:
+
     def wrap(model: nn.Module, forward: Forward) -> Forward:
         if type(model) is not nn.Sequential or len(model) < 2:
             return forward
@@ -77,6 +78,10 @@ def autocast(dtype: torch.dtype, training: Training) -> None:
 
     training.wrappers.append(wrap)
     training.before_backward.append(leave)
+
+
+def without_gradients(training: Training) -> None:
+    training.wrappers.append(lambda model, forward: torch.no_grad()(forward))
 
 
 def _switch(is_on: bool, dtype: Any) -> None:
