@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from abreast._base.errors import UsageError
 from abreast._base.words import amount
 
+LINK_BYTES_PER_SECOND = 2e10  # between a card and pinned memory, over PCIe 4
+
 
 class DoesNotFit(UsageError):
     pass
@@ -28,6 +30,11 @@ class Choice:
     extra_flops_share: float = 0
     host_bytes: int = 0  # of weights, gradients and optimizer state that wait there, for all devices
     moved_bytes: int = 0  # of those, between the host and each card in a step
+    step_seconds: float = 0  # a plan's estimate, where any are moved
+
+    @property
+    def moving_seconds(self) -> float:
+        return self.moved_bytes / LINK_BYTES_PER_SECOND
 
     @property
     def has_remedies(self) -> bool:
@@ -40,8 +47,8 @@ def remedies(choice: Choice) -> list[str]:
         (choice.shards, "weights, gradients and optimizer state are sharded over the ranks"),
         (
             choice.host_bytes,
-            f"{amount(choice.host_bytes)} of weights and their training state wait in the host's memory, and each "
-            f"step moves {amount(choice.moved_bytes)} to a card or from it",
+            f"up to {amount(choice.host_bytes)} of weights and any training state wait in the host's memory, and each "
+            f"step copies {amount(choice.moved_bytes)} to a card or from it",
         ),
         (choice.chunks, f"rows run in {choice.chunks} chunks"),
         (choice.tiles, f"an example runs in {choice.tiles} tiles"),
@@ -64,7 +71,13 @@ def chosen(choice: Choice, *, has_grown: bool = False, process_bytes: int = 0) -
     extra = choice.extra_flops_share
     cost = f"{extra:.0%} more FLOPs" if extra >= 0.005 else "no more FLOPs"
     lines = [f"{needs}. It will take {amount(choice.peak_bytes)}, with the same answer and {cost}:"]
-    return "\n".join([*lines, *(f"  - {each}" for each in remedies(choice))])
+    lines += [f"  - {each}" for each in remedies(choice)]
+    if choice.step_seconds:
+        lines.append(
+            f"A step will take about {choice.step_seconds:.1f} s on a typical card, of which "
+            f"{choice.moving_seconds:.1f} s are for those copies, at {LINK_BYTES_PER_SECOND / 1e9:.0f} GB/s."
+        )
+    return "\n".join(lines)
 
 
 def outgrown(nbytes: int, line: object) -> str:

@@ -32,6 +32,7 @@ class PagedShards:
         self.shards = shards
         self.trains = False
         self.step_bytes = 0  # that crossed to the lead's card or from it, in the latest step
+        self.steps = 0  # of optimizers, or where nothing trains, calls of models
         self._moved_before = 0
         capacity = int(limit * _FIRST_SHARE) if shards.can_be_read_later else 0
         with ORDER:
@@ -81,6 +82,7 @@ class PagedShards:
         self._on_each(_resize, capacity)
 
     def _count_step(self) -> None:
+        self.steps += 1
         moved = self.pager.link.moved_bytes
         self.step_bytes, self._moved_before = moved - self._moved_before, moved
 

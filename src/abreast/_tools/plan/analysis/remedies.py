@@ -232,6 +232,9 @@ class Remedies(ABC):
             remedy = self._remedy("--fit", fitted.trace, apply, budget=fitted.budget)
             note = note if remedy.helps else remedy.note
             extra = int(share * self._trace.flops * ranks)
+            if seconds := fitted.choice.step_seconds:
+                time = remedy.time_ratio * seconds / (seconds - fitted.choice.moving_seconds)
+                remedy = dataclasses.replace(remedy, time_ratio=time)
             yield dataclasses.replace(remedy, note=note, extra_flops=extra, extra_flops_share=share)
 
     def _expandable(self) -> Iterator[Remedy]:

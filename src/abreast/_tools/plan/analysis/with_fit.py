@@ -10,6 +10,7 @@ from abreast._fit.budget import Fit
 from abreast._fit.fitter import Fitter
 from abreast._fit.outcome import Choice, DoesNotFit
 from abreast._tools.plan.analysis.replay import Budget, peak_of
+from abreast._tools.plan.analysis.step_time import step_seconds
 from abreast._tools.plan.analysis.study import Study
 from abreast._tools.plan.tracing import rewrites
 from abreast._tools.plan.tracing.trace import Trace
@@ -27,6 +28,7 @@ class Fitted(NamedTuple):
 class Outcome(NamedTuple):
     choice: Choice | None
     is_expandable: bool
+    calls: int  # of models, within the trace's longest step
 
 
 @contextmanager
@@ -42,7 +44,7 @@ def _fitting(fit: Fit, ranks: int) -> Iterator[Callable[[BaseException | None], 
                 paged.end_step()
             moved_bytes = paged.step_bytes // ranks  # a traced rank holds the shares of all
             choice = dataclasses.replace(choice, host_bytes=paged.pager.most_host_bytes, moved_bytes=moved_bytes)
-        return Outcome(choice, fitter.is_expandable)
+        return Outcome(choice, fitter.is_expandable, 1 if paged is None or paged.trains else max(paged.steps, 1))
 
     with fitter.active():
         yield outcome
@@ -82,6 +84,9 @@ def start_fitting(study: Study) -> Callable[[], Fitted | str]:
         own = budget._replace(is_expandable=budget.is_expandable or outcome.is_expandable)
         if not choice.fits:
             return Fitted(dataclasses.replace(choice, peak_bytes=min(choice.peak_bytes, peak.allocated)), None, own)
+        if choice.moved_bytes:
+            seconds = step_seconds(run.trace, own.card) / outcome.calls + choice.moving_seconds
+            choice = dataclasses.replace(choice, step_seconds=seconds)
         traced = peak_of(run.trace, own)
         return Fitted(dataclasses.replace(choice, peak_bytes=traced.allocated, fits=traced.fits), run.trace, own)
 
