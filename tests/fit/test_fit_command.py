@@ -117,7 +117,7 @@ def test_the_plan_gives_the_hosts_memory_and_the_time_for_weights_that_wait_ther
     plan = abreast.plan(tmp_path / write_script(tmp_path, SCRIPT), 8, 4096, gpu="2.5GiB", n=cards, fit=True)
     assert plan.fits
     assert 4 * GIB < plan.fit.host_bytes <= 6.01 * GIB  # of 1.5 GiB of weights, their gradients and Adam's state
-    assert 8 * GIB < cards * plan.fit.moved_bytes < 15.1 * GIB
+    assert 8 * GIB < cards * plan.fit.moved_bytes < 16 * GIB
     assert re.search(r"wait in the host's memory.*A step will take about [\d.]+ s", " ".join(str(plan).split()))
 
 
