@@ -392,3 +392,31 @@ def test_on_a_real_card(tmp_path, capsys):
     assert float(fitted[1].split()[-2]) <= 1.5
     with capsys.disabled():
         print(f"\nPlain: {plain[1]}. Within 1.5 GiB: {fitted[1]}")
+
+
+def test_a_data_set_that_is_loaded_onto_the_card_stays_as_it_is():
+    with abreast.simulate(1):
+        torch.save(torch.zeros(WEIGHT_BYTES // 8, device="cuda"), file := io.BytesIO())
+    with abreast.simulate(1), Fitter(Fit(int(1.3 * WEIGHT_BYTES))).active() as fitter:
+        assert type(torch.load(io.BytesIO(file.getvalue()))) is torch.Tensor
+    assert fitter.offloading.paged is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("followers", [False, True])
+def test_the_function_combines_with_parallelize(followers):
+    def script(spread):
+        model = spread(Model())
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(3):
+            loss_of(model, 8).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return on_host(list(model.parameters())), model
+
+    with abreast.simulate(2, followers=followers):
+        torch.manual_seed(0)
+        result, _ = script(lambda model: abreast.fit(abreast.parallelize(model.cuda()), 2 * WEIGHT_BYTES))
+        assert _Fitted.current.fitter.offloading.paged.step_bytes
+        assert abreast.explain().split_share == 1
+    assert_same(result, plainly(lambda: script(nn.Module.cuda)[0]))

@@ -7,16 +7,20 @@ The script's own tensors are never replaced.
 
 import math
 import os
+import threading
 import weakref
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.data import DataLoader
 
 from abreast import _torch
 from abreast._base.order import ORDER
+from abreast._base.patching import around, wrapped
 from abreast._base.simulated import Simulated, seeing_cards
 from abreast._base.trees import leaves, mapped, tensors_in
 from abreast._fit.deferred_tensor import DeferredTensor
@@ -30,6 +34,8 @@ from abreast._split.shard.elementwise_operators import is_elementwise
 from abreast._split.shard.late_sharded import LateSharded
 from abreast._split.tensor import SplitTensor
 from abreast._torch import deferring, modes
+from abreast._torch.backward_calls import around_backward
+from abreast._torch.loaders import LoaderIterator
 
 _ENTRIES = frozenset(
     named("""
@@ -175,6 +181,31 @@ class ScriptEntry(Entry):
         self.least_bytes = least_bytes
         self.paged_on: Steps | None = None  # where pages take all the room that nothing else has needed so far
         self._process = os.getpid()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """On this thread, but for loaders, backward passes and optimizers' steps."""
+        stepping, thread = ExitStack(), threading.get_ident()
+
+        def before_step(*_: object) -> None:
+            if threading.get_ident() == thread:
+                stepping.enter_context(modes.suspended(self))
+
+        with (
+            modes.lasting_mode(self),
+            around_backward(self.unwatched),
+            wrapped(DataLoader, __iter__=around(self.unwatched)),
+            wrapped(LoaderIterator, __next__=around(self.unwatched)),
+            register_optimizer_step_pre_hook(before_step),
+            register_optimizer_step_post_hook(lambda *_: stepping.close() if threading.get_ident() == thread else None),
+            stepping,  # a step that has raised has had no hook after it
+        ):
+            yield
+
+    def unwatched(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call what runs many operators, none of which this would defer, without the cost of looking at each."""
+        with modes.suspended(self):
+            return function(*args, **kwargs)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.paged_on is not None and not types and not deferring.thread.is_in_kernel:

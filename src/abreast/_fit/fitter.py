@@ -12,8 +12,7 @@ from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils.data import DataLoader
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from abreast import _torch
 from abreast._base.frames import user_line
@@ -41,9 +40,7 @@ from abreast._split.shortcuts import asking_before_writing
 from abreast._split.tensor import SplitTensor
 from abreast._split.wrapper import data_property
 from abreast._torch import modes
-from abreast._torch.backward_calls import around_backward
 from abreast._torch.capturing import eagerly
-from abreast._torch.loaders import LoaderIterator
 
 _STEPS = 2  # of each optimizer, after which the next are like them
 _MOST_PASSES = 32  # after which the same is assumed
@@ -151,12 +148,7 @@ class Fitter:
 
     def _left_alone(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with patched(self._running, model=True):
-            return self._unwatched(function, *args, **kwargs)
-
-    def _unwatched(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call what runs many operators, none of which would be deferred, without the cost of looking at each."""
-        with modes.suspended(self._outside_calls):
-            return function(*args, **kwargs)
+            return self._outside_calls.unwatched(function, *args, **kwargs)
 
     def _is_watched(self) -> bool:
         if (mode := modes.foreign_mode()) is not None and not (self._has_told_mode or _torch.is_faking()):
@@ -187,22 +179,8 @@ class Fitter:
                 stack.enter_context(wrapped(home, **{name: around(self._left_alone)}))
             if is_whole_script:
                 self._eager.enter_context(eagerly())  # a compiled function would hide the calls of the modules in it
-                stack.enter_context(self._watching_script())
+                stack.enter_context(self._outside_calls.active())
             yield self
-
-    @contextmanager
-    def _watching_script(self) -> Iterator[None]:
-        stepping = ExitStack()
-        with (
-            modes.lasting_mode(self._outside_calls),
-            around_backward(self._unwatched),
-            wrapped(DataLoader, __iter__=around(self._unwatched)),
-            wrapped(LoaderIterator, __next__=around(self._unwatched)),
-            register_optimizer_step_pre_hook(lambda *_: stepping.enter_context(modes.suspended(self._outside_calls))),
-            register_optimizer_step_post_hook(lambda *_: stepping.close()),
-            stepping,  # a step that has raised has had no hook after it
-        ):
-            yield
 
     def _call(self, forward: Callable[[], Any], module: nn.Module, arguments: Any) -> Any:
         trains, is_outside_backward = torch.is_grad_enabled(), _torch.backward_id() < 0
@@ -236,7 +214,7 @@ class Fitter:
                 self._calls[weakref.ref(module), call] = held
         with eagerly() if "torch._dynamo" in sys.modules else nullcontext(), modes.operator_mode(entry):
             output = forward()
-        steps.tally.peak, steps.tally.plain_peak = (max(each, entry.peak_bytes) for each in _peaks(steps))
+        steps.tally.add_peak(entry.peak_bytes)
         outputs = [each for each in _torch.tree_leaves(output) if isinstance(each, Tensor)]
         awaits_backward = call.trainable is not None and (not outputs or any(each.requires_grad for each in outputs))
         if not is_outside_backward or awaits_backward:
@@ -364,10 +342,6 @@ def fitting(fit: Fit | None, ranks: int = 1, *, budget: int | None = None) -> It
         if fitter is not None:
             stack.enter_context(fitter.active())
         yield
-
-
-def _peaks(steps: Steps) -> tuple[int, int]:
-    return steps.tally.peak, steps.tally.plain_peak
 
 
 def _device_of(module: nn.Module, arguments: Any) -> torch.device | None:

@@ -34,6 +34,7 @@ from abreast._split.shard.sharding import sharding
 from abreast._torch import modes
 
 _CROWDED = 0.95  # of what tensors may take, beyond which too little is left for activations
+_LARGEST_LOADED = 1 / 8  # of the same, for a tensor that is paged without being known as a weight
 _GROWTH_TOLD = 1.25
 _USUAL_STATES = 2
 
@@ -108,12 +109,15 @@ class Offloading:
     def _new_parameter(self, stock: Any, cls: Any, /, data: Any = None, requires_grad: bool = True) -> Any:
         data = settled(data) if isinstance(data, DeferredTensor) else data
         if self.paged is None and self._is_whole_script and is_worth_sharding(data) and data.is_cuda:
-            self._before_loading(data.device, 2 * data.nbytes)  # a model is being built on the card
+            self._before_loading(data.device, data.nbytes)  # a model is being built there, and the next may be as large
         return stock(cls, data, requires_grad)
 
     def _before_loading(self, card: torch.device, nbytes: int) -> PagedShards | None:
-        """Before so many bytes of weights are put on the card."""
+        """Before a tensor of so many bytes is put on the card. Returns the shards, if it is to be paged."""
         room, needed = self._room_on(card), torch.cuda.memory_allocated(card) + nbytes
+        if nbytes > max(room.limit * _LARGEST_LOADED, self.paged.pager.largest_bytes if self.paged else 0):
+            room.make_room(room.in_use(()) + nbytes)  # it may be a data set, all of which would come for each batch
+            return None
         if self.paged is None and needed > _CROWDED * room.limit:
             self._start(room, needed)
             self._tell(outcome.offloaded_while_loading(room.budget))

@@ -21,6 +21,10 @@ class StepTally:
         self.peak, self.plain_peak = max(self.peak, fixed + schedule.peak), max(self.plain_peak, fixed + plain_peak)
         self._count(schedule, 1, 1)
 
+    def add_peak(self, nbytes: int) -> None:
+        """Of work that has run as it is."""
+        self.peak, self.plain_peak = max(self.peak, nbytes), max(self.plain_peak, nbytes)
+
     def ran(self, node: Node, work: Work) -> None:
         if node.runs + work.fraction / 2 > 1:
             self._flops += work.flops

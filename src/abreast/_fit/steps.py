@@ -161,7 +161,7 @@ class Steps(Graph):
             room.make_room(self.held_bytes() + room.paged.step_working_bytes + room.needs.temporary_bytes)
         stale = min(self.root_bytes(), room.needs.weight_bytes)
         needed = self.held_bytes() + room.needs.temporary_bytes + stale
-        self.tally.peak, self.tally.plain_peak = max(self.tally.peak, needed), max(self.tally.plain_peak, needed)
+        self.tally.add_peak(needed)
         if room.needs.future_state_bytes and needed > room.budget:
             self._give_up(needed, self.tally.plain_peak)
 

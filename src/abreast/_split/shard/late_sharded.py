@@ -120,7 +120,10 @@ def shard_in_place(shards: Shards, tensor: Tensor) -> None:
     """Make a plain tensor sharded. Its old memory is freed, unless some other tensor shares that."""
     with ORDER, _torch.inference_mode(False), deferring.as_in_a_kernel():
         sharded = adopted(shards, tensor)
-        stand_for(tensor, sharded)
+        try:
+            stand_for(tensor, sharded)
+        except RuntimeError:  # C++ has a weak reference to it, as autocast's cache does
+            return
         if sharded.is_cuda:  # any other is cut when it is moved there
             sharded.split_storage.before_use()
 

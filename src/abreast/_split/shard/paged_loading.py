@@ -21,7 +21,7 @@ from abreast._split.shard.sharded_tensor import LEAST_ELEMENTS, ShardedTensor, a
 from abreast._split.tensor import tensors_within, wrap
 from abreast._torch import holders, modes
 
-# Given a card, and bytes that are about to be put there: the shards, if those are paged by now.
+# Given a card, and bytes that are about to be put there: the shards, if those bytes are to be paged.
 BeforeLoading = Callable[[torch.device, int], PagedShards | None]
 
 
@@ -36,7 +36,7 @@ def loading_paged(before_loading: BeforeLoading) -> Iterator[None]:
             if not is_large or not torch.cuda.is_available() or os.getpid() != process:
                 return restore(storage, location)
             card = torch.empty(0, device=location).device
-            if (paged := before_loading(card, 2 * storage.nbytes())) is None or paged.pager.card != card:
+            if (paged := before_loading(card, storage.nbytes())) is None or paged.pager.card != card:
                 return restore(storage, location)
             held_back[holders.storage_id(storage)] = storage, paged
             return storage
