@@ -192,6 +192,20 @@ def test_evaluation_fits_too_and_gives_plain_tensors(mode):
     assert_same(outputs[0], expected)
 
 
+def test_a_weight_is_read_anew_after_a_kernel_has_asked_to_write_to_its_old_values(monkeypatch):
+    def run(work, row, memories):
+        for memory in memories:
+            torch._C.StorageBase.data_ptr(memory.untyped_storage())  # as those of SyncBatchNorm do
+        return stock(work, row, memories)
+
+    stock, model, x = Work.run, abreast.fit(nn.Linear(3, 3, bias=False), "1MiB"), torch.eye(3)
+    monkeypatch.setattr(Work, "run", run)
+    before = model(x)
+    expected = 2 * np.array(before.tolist())
+    model.weight.data.mul_(2)
+    assert_same(np.array(model(x).tolist()), expected)
+
+
 def outdated_views():
     """Asked for its `grad_fn`, the first would make a new one, and the second would raise."""
     base = torch.ones(4, dtype=torch.complex64, requires_grad=True) * 1

@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data import DataLoader
 
 from abreast import _torch
-from abreast._base.order import ORDER
+from abreast._base.order import ORDER, holds_order
 from abreast._base.patching import around, wrapped
 from abreast._base.simulated import Simulated, seeing_cards
 from abreast._base.trees import leaves, mapped, tensors_in
@@ -114,7 +114,7 @@ class CallEntry(Entry):
         self._freed: list[weakref.ref[Any]] = []
 
     def _may_start(self, operator: Operator, args: Sequence[Any]) -> bool:
-        return not operator.moves_no_data
+        return operator.packet in _ENTRIES or not (operator.moves_no_data or holds_order())
 
     def _defer_or_run(self, operator: Operator, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         result = super()._defer_or_run(operator, types, args, kwargs)
@@ -208,7 +208,9 @@ class ScriptEntry(Entry):
             return function(*args, **kwargs)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.paged_on is not None and not types and not deferring.thread.is_in_kernel:
+        if holds_order():  # it is the engine's own work
+            return op(*args, **kwargs or {})
+        if self.paged_on is not None and not types:
             self._make_room(self.paged_on, op, args, kwargs or {})
         return super().__torch_dispatch__(op, types, args, kwargs)
 

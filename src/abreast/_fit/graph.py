@@ -151,8 +151,10 @@ class Graph:
                 value.lender = tensor, deferring.version_of(tensor)
                 self._lent.add(value)
             return value
-        # A write moves the writer, so the address of a snapshot that lives always holds the same.
-        if (known := self._roots.get(address := _torch.address_of(tensor))) is None:
+        # A write moves the writer, so a snapshot's address always holds the same. But some kernels ask to write to
+        # what they only read, and that moves the snapshot.
+        known = self._roots.get(address := _torch.address_of(tensor))
+        if known is None or known.memory is None or _torch.address_of(known.memory) != address:
             known = self._roots[address] = self.holding(snapshot(tensor).as_strided((0,), (1,), 0))
         return known
 
