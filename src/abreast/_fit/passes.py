@@ -5,11 +5,12 @@ BatchNorm, needs all of them first, and so a later pass recomputes what it takes
 """
 
 import dataclasses
+import functools
 import heapq
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ import torch
 
 from abreast._base.geometry import Cut, Window, is_dense, local_window, packed, resized
 from abreast._fit.regions import Finder, Member, Region, unsliced
-from abreast._fit.tasks import BLANK, Kernel, Task, TaskList, scratch_for
+from abreast._fit.tasks import BLANK, Kernel, Task, TaskList, plainly, scratch_for
 from abreast._fit.tiles import TILE
 from abreast._fit.work import View, Work, describe, rates_of
 from abreast._ops.operators import aten, operator_of
@@ -58,39 +59,74 @@ class Body(NamedTuple):
 
 
 class Pass:
-    def __init__(
-        self, program: TaskList, region: Region, members: list[int], makes: list[int], shared: set[int]
-    ) -> None:
-        """`shared` has the values that its members make and that it reads by chunks."""
-        self._program, self._region, self._members, self._shared = program, region, members, shared
+    def __init__(self, program: TaskList, region: Region, makes: Sequence[int], given: frozenset[int]) -> None:
+        """It runs as much of the region as it takes to make some values from those that are `given` whole."""
+        self._program, self._region, self._given = program, region, given
         self.length, self.shortfall = region.length, region.shortfall
         self.makes = makes
+        self._members, self.shared = _ancestry(program, region, makes, given)
         self.reads: list[int] = list(
             dict.fromkeys(
                 value
-                for at in members
+                for at in self._members
                 for position, value in enumerate(program.tasks[at].reads)
                 if value != BLANK and not self._is_inner(at, position)
             )
         )
         self.outputs = list(map(self._output, makes))
-        self.seconds = program.seconds(members)
-        names = {program.tasks[at].action.work.operator.packet for at in members}
-        self.is_attention = not names.isdisjoint([aten.bmm, aten.baddbmm, aten.mm]) and not names.isdisjoint(
-            [aten._softmax, aten._safe_softmax, aten._softmax_backward_data, aten.exp]
-        )
-        self.is_attention &= names.isdisjoint([aten.convolution, aten.addmm, aten.native_layer_norm, aten.embedding])
+        self.seconds = program.seconds(self._members)
+        self.rates = rates_of(program.tasks[self._members[0]].action.work.card)
         # Half-precision sums are added up in a wider type.
         self.scratch = sum(
             each.nbytes * summed_as(each.view.element.dtype).itemsize // each.view.itemsize
             for each in self.outputs
             if each.is_sum and summed_as(each.view.element.dtype) is not each.view.element.dtype
         )
-        self.halo = self._halo()
-        self.has_stencils = any(region.members[at].label == TILE and region.members[at].reach for at in members)
         self._bodies: dict[tuple[int, Margins], Body] = {}
+        self._variants: dict[tuple[frozenset[int], frozenset[int]], Pass] = {}
 
-    def _halo(self) -> int:
+    def variant(self, makes: Iterable[int], checkpoints: Iterable[int]) -> "Pass":
+        """Return the pass that makes other values, and reads these checkpoints in place of computing them."""
+        key = makes, checkpoints = frozenset(makes), frozenset(self.shared.intersection(checkpoints))
+        if not checkpoints and makes == set(self.makes):
+            return self
+        if key not in self._variants:
+            self._variants[key] = Pass(self._program, self._region, sorted(makes), self._given | checkpoints)
+        return self._variants[key]
+
+    def seconds_within(self, room: int) -> float:
+        """Estimate its time in the longest chunks that fit. Short ones take more calls, and are mostly halo."""
+        if (fitting := self.length * max(room - self.scratch, 1) / max(self.whole_peak, 1)) >= self.length:
+            return self.seconds
+        rows = max(fitting - 2 * self.halo, 1)
+        spread = (rows + 2 * self.halo) / rows
+        spread *= max((1 + 2 * self.halo) / fitting, 1) ** 2 if self.halo else 1  # even one row would have to recompute
+        return self.seconds * spread + self.length / rows * len(self._members) / self.rates.operators
+
+    @functools.cached_property
+    def whole_peak(self) -> int:
+        """The bytes that it would take to run all rows as one chunk."""
+        return plainly(self.body(self.length, (0, 0)).program).peak
+
+    def seconds_to_emit(self, nbytes: int) -> float:
+        return 1 / self.rates.operators + 3 * nbytes / self.rates.bytes
+
+    @functools.cached_property
+    def is_attention(self) -> bool:
+        names = {self._program.tasks[at].action.work.operator.packet for at in self._members}
+        return (
+            not names.isdisjoint([aten.bmm, aten.baddbmm, aten.mm])
+            and not names.isdisjoint([aten._softmax, aten._safe_softmax, aten._softmax_backward_data, aten.exp])
+            and names.isdisjoint([aten.convolution, aten.addmm, aten.native_layer_norm, aten.embedding])
+        )
+
+    @functools.cached_property
+    def has_stencils(self) -> bool:
+        members = self._region.members
+        return any(members[at].label == TILE and members[at].reach for at in self._members)
+
+    @functools.cached_property
+    def halo(self) -> int:
         """The rows at a chunk's edge in which its stencils have spoiled a result."""
         spoiled: dict[int, Fraction] = {}
         for at in self._members if any(self._region.members[at].reach for at in self._members) else ():
@@ -106,7 +142,7 @@ class Pass:
         return min(self.halo, start), min(self.halo, self.length - start - rows)
 
     def _is_inner(self, at: int, position: int) -> bool:
-        return self._program.tasks[at].reads[position] in self._shared and self._region.is_aligned(at, position)
+        return self._program.tasks[at].reads[position] in self.shared and self._region.alignments(at)[position]
 
     def _output(self, value: int) -> Output:
         maker = self._program.makers[value]
@@ -129,6 +165,23 @@ class Pass:
         if (rows, margins) not in self._bodies:
             self._bodies[rows, margins] = _BodyBuilder(self, rows, margins).body
         return self._bodies[rows, margins]
+
+
+def _ancestry(
+    program: TaskList, region: Region, makes: Sequence[int], given: frozenset[int]
+) -> tuple[list[int], set[int]]:
+    """Return the members of a pass, and the values that they make and that it reads by chunks."""
+    members, shared = {program.makers[value] for value in makes}, set()
+    waiting = list(members)
+    while waiting:
+        task = program.tasks[at := waiting.pop()]
+        for position, (value, is_aligned) in enumerate(zip(task.reads, region.alignments(at), strict=True)):
+            if is_aligned and (value not in given or (task.writes_first and not position)):
+                shared.add(value)
+                if (maker := program.makers[value]) not in members:
+                    members.add(maker)
+                    waiting.append(maker)
+    return sorted(members), shared
 
 
 class _BodyBuilder:
@@ -199,7 +252,7 @@ class _BodyBuilder:
         rows, offset = len(taken), offset + taken.start * stride[axis]
         own = resized(size, axis, member.repeats * rows)
         # Some kernels take a dense argument for granted, and rows in several stretches have no one stride.
-        has_new_gaps = is_dense(size, stride) and not is_dense(own, stride)
+        has_new_gaps = is_dense(size, stride) and not is_dense(own, stride) and not work.takes_any_strides
         if not stride[axis] or (member.repeats == 1 and not has_new_gaps):
             return source, view._replace(window=Window(own, stride, offset))
         dense, stretches = packed(own, stride), (*size[:axis], member.repeats, rows, *size[axis + 1 :])
@@ -246,16 +299,18 @@ class _BodyBuilder:
         chunk = work.chunk(tuple(views), tuple(results), member.label, is_mean)
         if is_centred and is_stencil:
             chunk = dataclasses.replace(chunk, margins=(self._margins, self._rows), labelling=None)
-        action = Kernel(chunk, task.action.node)
-        self._tasks.append(
-            Task(action, reads, makes, chunk.seconds, scratch_for(chunk, reads), writes_first=task.writes_first)
-        )
-        rates = rates_of(work.card)
+        added = Task(Kernel(chunk, task.action.node), reads, makes, chunk.seconds, scratch_for(chunk, reads))
+        added.writes_first = task.writes_first
+        if member.results[0] is not None:
+            added.reusable = [
+                each for each in chunk.reusable(reads) if self._sizes[reads[each]] == self._sizes[makes[0]]
+            ]
+        self._tasks.append(added)
         for value, made in itertools.compress(zip(task.makes, makes, strict=True), is_wanted):
             self._inner[value] = made
             if value in self._outputs:
                 self._emitted.append(self._value(0))
-                seconds = 1 / rates.operators + 3 * self._sizes[made] / rates.bytes
+                seconds = of.seconds_to_emit(self._sizes[made])
                 self._tasks.append(Task(Emit(self._outputs[value]), [made], self._emitted[-1:], seconds))
 
 
@@ -272,10 +327,10 @@ def with_passes(program: TaskList, finder: Finder, regions: Sequence[Region], la
     home = {at: region for region in regions for at in region.members}
     depths: dict[int, int] = {}
     whole = set(program.required)
-    later: set[int] = set(program.hoped)
+    later: set[int] = set()
     for at in finder.relevant:
         sources = [(position, value, program.makers.get(value)) for position, value in enumerate(tasks[at].reads)]
-        aligned = {position for position, _, _ in sources if at in home and home[at].is_aligned(at, position)}
+        aligned = {position for position, _, _ in sources if at in home and home[at].alignments(at)[position]}
         waits = [
             (position not in aligned and maker in home, maker) for position, _, maker in sources if maker is not None
         ]
@@ -286,35 +341,31 @@ def with_passes(program: TaskList, finder: Finder, regions: Sequence[Region], la
             elif maker is not None and depths[maker] < depths[at]:
                 later.add(value)
     kept = set(whole)
-    for value in sorted(later - whole, key=sizes.__getitem__):
+    for value in sorted(later.union(program.hoped) - whole, key=sizes.__getitem__):
         if program.makers[value] in home and (sizes[value] <= largest or (allowance := allowance - sizes[value]) >= 0):
             kept.add(value)
 
     results: defaultdict[tuple[Region, int], list[int]] = defaultdict(list)
-    for at in sorted(home):
+    for at in sorted(home, key=lambda at: (depths[at], at)):
         results[home[at], depths[at]] += [value for value in tasks[at].makes if value in kept]
-    made = [_pass(program, region, depths, kept, makes) for (region, _), makes in results.items() if makes]
-    return _in_order(program, home, made)
+    passes, given = [], frozenset[int]()
+    for (region, _), makes in results.items():
+        if makes:
+            made, is_fresh = Pass(program, region, makes, given), any(tasks[program.makers[v]].is_fresh for v in makes)
+            passes.append(Task(made, made.reads, makes, made.seconds, made.scratch, is_fresh))
+            given = given.union(makes)
+    hidden: dict[int, list[int]] = {value: [] for at in home for value in tasks[at].makes if value not in kept}
+    for value, onward in hidden.items():
+        for at, _ in finder.readers[value]:
+            onward += tasks[at].makes
+    # A BatchNorm's passes run before the later ones are recorded, and the script holds what those will read.
+    tiled = {region for at, region in home.items() if region.members[at].label == TILE}
+    later.update(value for value in program.hoped if home.get(program.makers[value]) in tiled)
+    checkpoints = frozenset(later.union(program.resident).intersection(hidden))
+    return dataclasses.replace(program, tasks=_in_order(program, home, passes), hidden=hidden, checkpoints=checkpoints)
 
 
-def _pass(program: TaskList, region: Region, depths: dict[int, int], kept: set[int], makes: list[int]) -> Task:
-    waiting = [program.makers[value] for value in makes]
-    members, shared, depth = set(waiting), set(), depths[waiting[0]]
-    is_fresh = any(program.tasks[at].is_fresh for at in waiting)
-    while waiting:
-        task = program.tasks[at := waiting.pop()]
-        for position, value in enumerate(task.reads):
-            if region.is_aligned(at, position):
-                maker = program.makers[value]
-                if value not in kept or depths[maker] == depth or (task.writes_first and not position):
-                    shared.add(value)
-                    waiting += [maker] * (maker not in members)
-                    members.add(maker)
-    made = Pass(program, region, sorted(members), makes, shared)
-    return Task(made, made.reads, makes, made.seconds, made.scratch, is_fresh)
-
-
-def _in_order(program: TaskList, home: dict[int, Region], passes: list[Task]) -> TaskList:
+def _in_order(program: TaskList, home: dict[int, Region], passes: list[Task]) -> list[Task]:
     """As near to the script's order as can be. The tasks within passes stay only to say what hidden values cost."""
     taken = {value for task in passes for value in task.makes}
     ranked = [(program.makers[task.makes[-1]], task) for task in passes]
@@ -340,4 +391,4 @@ def _in_order(program: TaskList, home: dict[int, Region], passes: list[Task]) ->
             blockers[follower] -= 1
             if not blockers[follower]:
                 heapq.heappush(ready, (ranked[follower][0], follower))
-    return dataclasses.replace(program, tasks=order)
+    return order

@@ -2,6 +2,9 @@
 
 What goes first is what costs least to get back, for the bytes that it frees and the time until it is needed. Getting it
 back takes every ancestor that is gone too, so the cost of a stretch of dropped values grows until one is worth keeping.
+
+Each norm ends a pass, and if the next always started from the input, a deep network would take quadratic time. So a
+pass may write a hidden value whole, as a checkpoint. Later passes read it while it is there, and else compute it again.
 """
 
 import bisect
@@ -10,9 +13,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from abreast._fit.passes import Pass
 from abreast._fit.tasks import BLANK, Move, Schedule, Task, TaskList
 
 _HOST_BYTES_PER_SECOND = 1e10
+_DISTANCE_OF_RUNNING_PASS = 16  # in tasks, as the next is. Any nearer, and what it reads would outweigh all it writes.
 
 
 class EvictionWeights(NamedTuple):
@@ -28,17 +33,28 @@ class _NoRoom(Exception):
     pass
 
 
-def with_recomputation(program: TaskList, room: int, spare: int, weighting: EvictionWeights) -> Schedule | None:
-    """None if it finds no order. `spare` bytes are left free at the end, if they can be."""
+def with_recomputation(
+    program: TaskList, room: int, spare: int, weighting: EvictionWeights, for_chunks: int
+) -> Schedule | None:
+    """None if it finds no order. `spare` bytes are left free at the end, if they can be.
+
+    A pass gets at least `for_chunks` bytes for its chunks, unless it needs fewer.
+    """
     try:
-        return _Play(program, room, weighting).run(spare)
+        return _Play(program, room, weighting, for_chunks).run(spare)
     except _NoRoom:
         return None
 
 
+def _as_variant(task: Task, makes: Iterable[int], checkpoints: Iterable[int], is_fresh: bool) -> Task:
+    of = task.action.variant(makes, checkpoints)
+    return Task(of, of.reads, of.makes, of.seconds, of.scratch, is_fresh)
+
+
 class _Play:
-    def __init__(self, program: TaskList, room: int, weighting: EvictionWeights) -> None:
+    def __init__(self, program: TaskList, room: int, weighting: EvictionWeights, for_chunks: int) -> None:
         self._program, self._room, self._weighting = program, room, weighting
+        self._for_chunks = for_chunks
         self._sizes = list(program.sizes)
         self._present = set(program.resident)
         self._held = sum(self._sizes[value] for value in self._present)
@@ -53,6 +69,8 @@ class _Play:
         self._changed = set(self._present)
         self._order: list[Task] = []
         self._now = -1
+        self._offered: set[int] = set()  # checkpoints that the pass about to run may write, and that count as present
+        self._running: Pass | None = None
 
     def run(self, spare: int) -> Schedule:
         program, tasks = self._program, self._program.tasks
@@ -71,9 +89,22 @@ class _Play:
         for self._now, values in enumerate(wants):
             self._run_chain(values, tasks[todo[self._now]] if self._now < end else None)
             self._free_unwanted(self._used_at.pop(self._now, ()))
+        for value in filter(self._is_unwanted, self._present & program.checkpoints):
+            self._drop(value)
         while self._held > self._room - spare and self._evict():
             pass
-        return Schedule(program, self._order, self._present & program.makers.keys(), self._sizes)
+        return Schedule(program, self._without_unread(), self._present & program.makers.keys(), self._sizes)
+
+    def _without_unread(self) -> list[Task]:
+        """Return the order, with no pass writing a checkpoint that is dropped before anything has read it."""
+        order, read = [], set(self._present)
+        for task in reversed(self._order):
+            if unread := self._program.checkpoints.intersection(task.makes) - read:
+                task = _as_variant(task, set(task.makes) - unread, (), task.is_fresh)
+            read.difference_update(task.makes)
+            read.update(task.reads)
+            order.append(task)
+        return order[::-1]
 
     def _want(self, value: int, time: int, burden: float = 0) -> None:
         """Keep it until then, or if it is gone, what it will be recomputed from."""
@@ -114,26 +145,70 @@ class _Play:
         waiting, sizes = self._waiting, self._sizes
         for task in chain:
             waiting.update(task.reads)
-        for task in chain:
-            needed = task.scratch + sum(sizes[value] for value in task.makes if value not in self._present)
-            first = task.reads[0] if task.writes_first else BLANK
-            if first in self._present and waiting[first] == 1 and self._is_unwanted(first):
-                needed -= sizes[first]
-            while self._held + needed > self._room:
-                if not self._evict(but=task.makes):
-                    raise _NoRoom
+        for planned in chain:
+            is_pass = isinstance(planned.action, Pass)
+            task = self._room_for_pass(planned, is_first=planned is last) if is_pass else self._room_for(planned)
             self._order.append(task)
             self._held += sum(sizes[value] for value in task.makes if value not in self._present)
             self._present.update(task.makes)
-            waiting.subtract(task.reads)
-            self._changed.update(task.reads, task.makes)
-            self._free_unwanted([*task.reads, *task.makes])
+            waiting.subtract(planned.reads)
+            self._changed.update(planned.reads, task.makes)
+            self._free_unwanted([*planned.reads, *task.makes])
+
+    def _room_for(self, task: Task) -> Task:
+        needed = task.scratch + sum(self._sizes[value] for value in task.makes if value not in self._present)
+        first = task.reads[0] if task.writes_first else BLANK
+        if first in self._present and self._waiting[first] == 1 and self._is_unwanted(first):
+            needed -= self._sizes[first]
+        while self._held + needed > self._room:
+            if not self._evict(but=task.makes):
+                raise _NoRoom
+        return task
+
+    def _room_for_pass(self, task: Task, *, is_first: bool) -> Task:
+        """Return the pass as it is to run. All that it could write competes for room with what is there already."""
+        present, checkpoints, sizes = self._present, self._program.checkpoints, self._sizes
+        missing = [v for v in task.makes if v not in present and (self._waiting[v] or not self._is_unwanted(v))]
+        makes = task.makes if is_first or not missing else missing
+
+        def variant(without: int = BLANK) -> Pass:
+            of: Pass = task.action.variant(makes, (present & checkpoints) - self._offered - {without})
+            return of
+
+        self._running = of = variant()
+        self._offered = of.shared.intersection(checkpoints) - present
+        present |= self._offered
+        self._held += sum(sizes[value] for value in self._offered)
+        self._changed |= present & checkpoints
+        for value in sorted(self._offered, reverse=True):
+            if self._checkpoint_loss(value, 0) <= of.seconds_to_emit(sizes[value]):
+                self._drop(value)
+        room = self._room - sum(sizes[value] for value in makes if value not in present)
+        while (left := room - self._held) < of.scratch + of.whole_peak:
+            is_needed = left < of.scratch + min(of.whole_peak, self._for_chunks)
+            if (value := self._cheapest(but=makes)) is None:
+                if is_needed:
+                    raise _NoRoom
+                break
+            other = variant(without=value)
+            # Longer chunks may be worth more than the value.
+            if not is_needed and of.seconds_within(left) <= other.seconds_within(left + sizes[value]) + self._loss(
+                value
+            ):
+                self._changed.add(value)
+                break
+            self._drop(value)
+            self._running = of = other
+        written, self._offered, self._running = self._offered & present, set(), None
+        return _as_variant(task, [*makes, *written], (present & checkpoints) - written, is_first)
 
     def _is_unwanted(self, value: int) -> bool:
         return value not in self._required and self._next_use(value) is None
 
     def _free_unwanted(self, values: Iterable[int]) -> None:
         for value in values:
+            if value in self._program.checkpoints:  # no pass has to read one, so it stays until its room is needed
+                continue
             if value in self._present and not self._waiting[value] and self._is_unwanted(value):
                 self._present.remove(value)
                 self._held -= self._sizes[value]
@@ -147,13 +222,43 @@ class _Play:
         recomputing = task.seconds + sum(each.seconds for each in self._missing(task.reads))
         return recomputing, 2 * moving if self._weighting.offloads else float("inf")
 
+    def _checkpoint_loss(self, value: int, distance: float) -> float:
+        """Return the seconds that later passes would take to compute a checkpoint, with those far off counting less."""
+        program, present = self._program, self._present
+        reached, waiting = set(), list(program.hidden[value])
+        while waiting:
+            if (each := waiting.pop()) not in reached:
+                reached.add(each)
+                waiting += () if each in present else program.hidden.get(each, ())
+        passes = {program.makers[each] for each in reached if each not in program.hidden}
+        times = [*(self._planned.get(at, -1) for at in passes), self._next_use(value) or -1]
+        uses = sum((time - self._now) ** -distance for time in times if time > self._now)
+        return uses and uses * self._ways_back(value)[0]
+
+    def _loss(self, value: int) -> float:
+        """Return the seconds that dropping a value would add later."""
+        if value in self._program.checkpoints:
+            return self._checkpoint_loss(value, 0)
+        return min(self._ways_back(value))
+
     def _score(self, value: int) -> float:
+        if value in self._program.checkpoints:
+            loss = self._checkpoint_loss(value, self._weighting.distance)
+            if self._running and value in self._running.reads:
+                again = self._program.ancestry([value], self._present - self._offered - {value})
+                loss += self._program.seconds(again) / _DISTANCE_OF_RUNNING_PASS**self._weighting.distance
+            return float(loss / self._sizes[value])
         burden = sum(seconds for time, seconds in self._burdens[value] if time > self._now)
         distance = (self._next_use(value) or self._now + 1) - self._now
         seconds = min(self._ways_back(value)) + self._weighting.burden * burden
         return float(seconds / self._sizes[value] / distance**self._weighting.distance)
 
     def _evict(self, but: Iterable[int] = ()) -> bool:
+        if (value := self._cheapest(but)) is not None:
+            self._drop(value)
+        return value is not None
+
+    def _cheapest(self, but: Iterable[int]) -> int | None:
         """Scores mostly rise as the play goes on, so only the lowest has to be brought up to date."""
         candidates = self._candidates
         for value in self._changed & self._present:
@@ -169,17 +274,16 @@ class _Play:
             if candidates and score > candidates[0][0]:
                 heapq.heappush(candidates, (score, value))
                 continue
-            self._drop(value)
-            return True
-        return False
+            return value
+        return None
 
     def _drop(self, value: int) -> None:
-        recomputing, moving = self._ways_back(value)
         self._present.remove(value)
         self._held -= (nbytes := self._sizes[value])
         if value in self._fetches or (time := self._next_use(value)) is None:
             return
-        if moving < recomputing:
+        recomputing, moving = self._ways_back(value)
+        if moving < recomputing and value not in self._program.checkpoints:
             self._sizes.append(0)
             copy = len(self._sizes) - 1
             self._order.append(Task(Move(True, nbytes), [value], [copy], moving / 2))

@@ -48,6 +48,7 @@ class Region:
         self.shortfall = 0  # the most rows that some value lacks of those, as `logits[:, :-1]` lacks one
         self._units: frozenset[int] = frozenset()
         self._row_bytes: dict[int, int] = {}
+        self._alignments: dict[int, list[bool]] = {}
 
     def admit(self, at: int, label: Hashable, repeats: int) -> bool:
         task = self._program.tasks[at]
@@ -90,6 +91,12 @@ class Region:
                 return False
             view = unsliced(view, self.periods[value])
         return _place(view, self.periods[value]) == (axis, member.repeats)
+
+    def alignments(self, at: int) -> list[bool]:
+        """Return `is_aligned` for each of a member's operands. It is cached, so the region must be fully grown."""
+        if at not in self._alignments:
+            self._alignments[at] = [self.is_aligned(at, each) for each in range(len(self._program.tasks[at].reads))]
+        return self._alignments[at]
 
     def expel_misfits(self) -> None:
         """A chunk can write in place only to a chunk."""

@@ -48,13 +48,15 @@ def _kernel(step: Step, schedule: Schedule, memory: dict[int, Any], run: Run) ->
     task, (work, node, _) = step.task, step.task.action
     given = []
     for position, (value, view) in enumerate(zip(task.reads, work.views, strict=True)):
-        if task.writes_first and not position and not step.takes_first:
+        if task.writes_first and not position and step.overwrites is None:
             nbytes = schedule.sizes[task.makes[0]]
             given.append(view.blank(nbytes) if value == BLANK else _flat(memory[value], nbytes).clone())
         elif value == BLANK:
             given.append(view.blank(view.layout.extent + view.window.offset * view.itemsize))
         else:
             given.append(memory[value])
+    if step.overwrites is not None and not task.writes_first:
+        work = work.overwriting(step.overwrites)
     return work.run([None, None], given) if node == COPY else run(node, work, given)
 
 

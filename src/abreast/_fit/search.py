@@ -5,7 +5,6 @@ offloaded where it must be, and each pass gets the fewest chunks that fit beside
 program too, so where even one row is too large, it is searched in the same way.
 """
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from typing import NamedTuple
 from abreast._fit.passes import Body, Margins, Pass, with_passes
 from abreast._fit.recomputation import EVICTION_WEIGHTS, EvictionWeights, with_recomputation
 from abreast._fit.regions import Finder
-from abreast._fit.tasks import Schedule, Task, TaskList, plainly
+from abreast._fit.tasks import Schedule, TaskList, plainly
 
 _MOST_THRESHOLDS = 4
 _MOST_NESTING = 2
@@ -65,11 +64,12 @@ class Search:
         enough = math.inf if takes_any else _GOOD_ENOUGH * self._cost(self.plain)
         for offloads in (False, True)[: 1 + self._offloads]:
             for threshold, program in self._candidates(room):
-                if program.seconds(program.ancestry(program.required, program.resident)) >= least:
+                todo = program.ancestry(program.required, program.resident)
+                if not program.checkpoints and program.seconds(todo) >= least:
                     continue
                 for schedule in self._schedules(program, room, spare, offloads):
                     schedule.way = Way(offloads, threshold, *schedule.way)
-                    if self._cost(schedule) < least and self._add_chunks(schedule, room, takes_any):
+                    if self._cost(schedule) < least and self._add_chunks(schedule, room, takes_any, least):
                         best, least = min((best, least), (schedule, self._cost(schedule)), key=lambda each: each[1])
                     if best is not None and (least <= enough or self._effort > _MOST_EFFORT):
                         return best
@@ -92,10 +92,9 @@ class Search:
 
     def _played(self, program: TaskList, room: int, spare: int, way: Way) -> Schedule | None:
         assert way.share is not None and way.weighting is not None
-        tasks = [self._with_room(task, int(room * way.share)) for task in program.tasks]
-        self._effort += len(tasks)
+        self._effort += len(program.tasks)
         weighting = way.weighting._replace(offloads=way.offloads)
-        if (found := with_recomputation(dataclasses.replace(program, tasks=tasks), room, spare, weighting)) is not None:
+        if (found := with_recomputation(program, room, spare, weighting, int(room * way.share))) is not None:
             found.way = way.share, way.weighting
         return found
 
@@ -119,7 +118,7 @@ class Search:
         for size in reversed(sizes):
             if size <= thresholds[-1] * 0.75 and size <= room // 2 and len(thresholds) < _MOST_THRESHOLDS:
                 thresholds.append(size)
-        seen = []
+        seen, last = [], []
         for rank, largest in enumerate([0, *thresholds]):
             if only not in (None, rank):
                 continue
@@ -127,14 +126,21 @@ class Search:
             if (members := [region.members.keys() for region in regions]) not in seen:
                 seen.append(members)
                 allowance = int(room * _SHARE_KEPT_BETWEEN_PASSES)
-                yield rank, with_passes(program, finder, regions, largest, allowance) if regions else program
+                divided = with_passes(program, finder, regions, largest, allowance) if regions else program
+                # Passes that hide everything are long. If they also repeat one another, others are likely cheaper.
+                if not rank and not divided.checkpoints.issubset(program.hoped):
+                    last.append((rank, divided))
+                else:
+                    yield rank, divided
         if [] not in seen and only in (None, -1):
             yield -1, program
+        yield from last
 
     def _schedules(self, program: TaskList, room: int, spare: int, offloads: bool) -> Iterator[Schedule]:
         plain = plainly(program)
         plain.is_plain = False
-        if plain.peak <= room and plain.held_at_end <= room - spare:
+        fits = plain.peak <= room and plain.held_at_end <= room - spare
+        if fits and not program.checkpoints:
             yield plain
             if plain.peak <= room // 2:
                 return
@@ -142,16 +148,16 @@ class Search:
         for share in _SHARES_FOR_PASSES[: None if has_passes else 1]:
             weightings = EVICTION_WEIGHTS[: 1 if share > _SHARES_FOR_PASSES[1] else None]
             played = (self._played(program, room, spare, Way(offloads, 0, share, each)) for each in weightings)
-            if (best := min(filter(None, played), key=self._cost, default=None)) is None:
-                return
+            if (best := min(filter(None, played), key=lambda each: self._estimate(each, room), default=None)) is None:
+                break
             yield best
+        if fits and program.checkpoints:
+            yield plain
 
-    def _with_room(self, task: Task, room: int) -> Task:
-        if not isinstance(task.action, Pass):
-            return task
-        return dataclasses.replace(
-            task, scratch=task.scratch + min(room, self._search(task.action, task.action.length).plain.peak)
-        )
+    def _estimate(self, schedule: Schedule, room: int) -> float:
+        """Return about what a schedule will cost once its passes have their chunks."""
+        passes = [(step.task.action, room - step.held) for step in schedule.steps if isinstance(step.task.action, Pass)]
+        return self._cost(schedule) + sum(of.seconds_within(left) - of.seconds for of, left in passes)
 
     def _search(self, of: Pass, rows: int, margins: Margins | None = None) -> "Search":
         """With no margins, for a chunk in the middle."""
@@ -162,7 +168,7 @@ class Search:
             self._effort += len(program.tasks)
         return self._inner[key]
 
-    def _add_chunks(self, schedule: Schedule, room: int, takes_any: bool) -> bool:
+    def _add_chunks(self, schedule: Schedule, room: int, takes_any: bool, most_seconds: float = math.inf) -> bool:
         peaks = [schedule.held_at_end]
         for at, step in enumerate(schedule.steps):
             of, scratch = step.task.action, step.task.scratch
@@ -171,13 +177,15 @@ class Search:
                     return False
                 schedule.passes[at] = chunks
                 schedule.seconds += _seconds_of(chunks) - of.seconds
+                if schedule.seconds > most_seconds:
+                    return False
                 scratch = of.scratch + max(each.schedule.peak for each in chunks)
             peaks.append(step.held + scratch)
         schedule.peak = max(peaks)
         return True
 
     def _chunks(self, of: Pass, room: int, takes_any: bool) -> list[Chunks]:
-        one, whole = (self._search(of, rows).plain.peak for rows in (1, of.length))
+        one, whole = self._search(of, 1).plain.peak, of.whole_peak
         rows = of.length if whole <= room else max(1 + (of.length - 1) * (room - one) // max(whole - one, 1), 1)
         while True:
             rows = -(-of.length // -(-of.length // rows))  # as many chunks, more evenly

@@ -37,6 +37,7 @@ class Task:
     scratch: int = 0
     is_fresh: bool = True  # it has never run. Others run only to recompute.
     writes_first: bool = False  # it takes over the memory of what it reads first, or else a copy
+    reusable: Sequence[int] = ()  # the positions of the operands over which its result may be written
 
 
 @dataclass
@@ -46,6 +47,8 @@ class TaskList:
     required: Sequence[int]  # the values that must be there at the end
     resident: frozenset[int] = frozenset()  # those that are there at the start, and can be recomputed
     hoped: Sequence[int] = ()  # those that the script holds, and so may need later
+    hidden: dict[int, list[int]] = field(default_factory=dict)  # values within passes, and those made from each
+    checkpoints: frozenset[int] = frozenset()  # hidden values that one pass may write whole, for later ones to read
     makers: dict[int, int] = field(default_factory=dict)  # a value's task
 
     def __post_init__(self) -> None:
@@ -70,7 +73,7 @@ class Step(NamedTuple):
     task: Task
     frees: list[int]  # afterwards
     held: int  # bytes while it runs, without its scratch
-    takes_first: bool
+    overwrites: int | None  # the position of the operand whose memory its result takes over
 
 
 class Schedule:
@@ -88,10 +91,11 @@ class Schedule:
         for task in reversed(order):
             unused = [value for value in task.makes if value not in alive]
             last = [value for value in dict.fromkeys(task.reads) if value not in alive and value != BLANK]
-            takes_first = task.writes_first and task.reads[0] in last and task.reads[0] in program.makers
+            positions = (0,) if task.writes_first else task.reusable
+            taken = next((at for at in positions if task.reads[at] in last and task.reads[at] in program.makers), None)
             held += sum(sizes[value] for value in (*unused, *last))
             self.steps.append(
-                Step(task, unused + last, held - (sizes[task.reads[0]] if takes_first else 0), takes_first)
+                Step(task, unused + last, held - (0 if taken is None else sizes[task.reads[taken]]), taken)
             )
             held -= sum(sizes[value] for value in task.makes)
             alive.difference_update(task.makes)

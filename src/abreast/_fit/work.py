@@ -20,7 +20,7 @@ from abreast._ops.costs.card_models import Card
 from abreast._ops.costs.layouts import KernelCall, Layout
 from abreast._ops.costs.scratch import scratch_if_kept_in_onednn, scratch_of
 from abreast._ops.costs.shapes import Given, Made, mapped, results_of
-from abreast._ops.operators import Call, Operator, aten, bound
+from abreast._ops.operators import Call, Operator, aten, bound, operator_of
 from abreast._ops.rules.notation import named
 from abreast._split.layout import Element
 from abreast._split.plans.operands import Place, operands_of
@@ -93,6 +93,7 @@ class Work:
     share: float = 1  # of a mean's terms, which this chunk has
     fraction: float = 1  # of the call's rows
     margins: tuple[tuple[int, int], int] | None = None  # that a stencil's sum leaves out, and of how many units
+    overwritten: int | None = None  # the position of the tensor that is also given as `out`
     stays_in_onednn: bool = field(init=False)
     scratch: int = field(init=False)
     seconds: float = field(init=False)
@@ -119,14 +120,30 @@ class Work:
         rates, width = rates_of(self.card), 2 if self.results[0].itemsize > 4 else 1
         self.seconds = 1 / rates.operators + self.flops * width / rates.flops + (moved + self.scratch) / rates.bytes
 
+    @property
+    def takes_any_strides(self) -> bool:
+        return self.operator.packet is aten.sum or _with_out(self.operator) is not None
+
+    def reusable(self, reads: Sequence[int]) -> list[int]:
+        """Return the positions of the tensors over which a pointwise result can be written, given their storages."""
+        if _with_out(self.operator) is None:
+            return []
+        others = {value for value, view in zip(reads, self.views, strict=True) if view != self.results[0]}
+        return [at for at, value in enumerate(reads) if value not in others]
+
+    def overwriting(self, position: int) -> "Work":
+        if position not in self._derived:
+            self._derived[position] = dataclasses.replace(self, overwritten=position)
+        return self._derived[position]
+
     def chunk(self, views: tuple[View, ...], results: tuple[View, ...], label: Hashable, is_mean: bool) -> "Work":
         """Like layers share their work, and so its chunks."""
-        if (key := (views, results, label, is_mean)) not in self._chunks:
-            self._chunks[key] = self._chunk(*key)
-        return self._chunks[key]
+        if (key := (views, results, label, is_mean)) not in self._derived:
+            self._derived[key] = self._chunk(*key)
+        return self._derived[key]
 
     @functools.cached_property
-    def _chunks(self) -> dict[Hashable, "Work"]:
+    def _derived(self) -> dict[Hashable, "Work"]:
         return {}
 
     def _chunk(self, views: Sequence[View], results: Sequence[View], label: Hashable, is_mean: bool) -> "Work":
@@ -153,7 +170,11 @@ class Work:
             place.put(row, conventional(tensor) if self.fraction < 1 and view.window.size[:1] == (1,) else tensor)
         for place, size in self.sizes:
             place.put(row, size)
-        if self.margins or self.stays_in_onednn:
+        if self.overwritten is not None and (writing := _with_out(self.operator)):
+            result = bound(
+                writing.kernel, [*row, self.places[self.overwritten].get(row)], [*self.keywords, writing.names[-1]]
+            )()
+        elif self.margins or self.stays_in_onednn:
             call = Call(self.operator, row, {})
             changes = for_kernel_gradient(call, *self.margins) if self.margins else {}
             has_data = Simulated.current is None  # a plan's trace has none to copy
@@ -169,6 +190,17 @@ class Work:
     @functools.cached_property
     def _leaves(self) -> list[Any]:
         return leaves(self.form)
+
+
+@functools.cache
+def _with_out(operator: Operator) -> Operator | None:
+    """Return the overload of a pointwise operator that writes its one result into a tensor that it is given."""
+    if torch.Tag.pointwise not in operator.op.tags or operator.written:
+        return None
+    forms = (operator_of(getattr(operator.packet, name)) for name in operator.packet.overloads())
+    alike = (each for each in forms if each.has_out and each.names[:-1] == operator.names)
+    found = next((each for each in alike if each.tensor_names[:-1] == operator.tensor_names), None)
+    return None if found is None or torch.Tag.generated in found.op.tags else found  # those compute, and then copy
 
 
 def _conformed(result: Tensor | None, view: View) -> Tensor:
