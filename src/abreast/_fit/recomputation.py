@@ -200,6 +200,7 @@ class _Play:
             self._drop(value)
             self._running = of = other
         written, self._offered, self._running = self._offered & present, set(), None
+        self._changed |= present & checkpoints  # those that it has read are worth less now
         return _as_variant(task, [*makes, *written], (present & checkpoints) - written, is_first)
 
     def _is_unwanted(self, value: int) -> bool:

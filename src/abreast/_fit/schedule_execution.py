@@ -14,11 +14,11 @@ from abreast._split.storage import summed_as
 
 # Runs the recorded call with this number, as this work, on this memory.
 Run = Callable[[int, Work, list[Tensor]], list[Tensor]]
+# Takes a chunk of the result at this position, and is told whether the body has finished with its memory.
+Emitter = Callable[[int, Tensor, bool], None]
 
 
-def execute(
-    schedule: Schedule, memory: dict[int, Any], run: Run, emit: Callable[[int, Tensor], None] | None = None
-) -> None:
+def execute(schedule: Schedule, memory: dict[int, Any], run: Run, emit: Emitter | None = None) -> None:
     """`memory` has the values that are there, before and after."""
     for value in schedule.dropped:
         del memory[value]
@@ -35,7 +35,7 @@ def execute(
         else:
             assert type(action) is Emit
             assert emit is not None
-            memory[task.makes[0]] = emit(action.position, memory[task.reads[0]])
+            memory[task.makes[0]] = emit(action.position, memory[task.reads[0]], task.reads[0] in step.frees)
         for value in step.frees:
             del memory[value]
 
@@ -73,10 +73,10 @@ def _loop(of: Pass, all_chunks: Sequence[Chunks], memory: dict[int, Any], run: R
     start = rows = 0
     body = all_chunks[0].body
 
-    def emit(position: int, chunk: Tensor) -> None:
-        results[position] = _with_chunk(
-            results[position], chunk, of.outputs[position], range(start, start + rows), body.margins, of
-        )
+    def emit(position: int, chunk: Tensor, is_free: bool) -> None:
+        output, own = of.outputs[position], range(start, start + rows)
+        is_all = is_free and rows == of.length and not output.is_sum
+        results[position] = chunk if is_all else _with_chunk(results[position], chunk, output, own, body.margins, of)
 
     for rows, count, body, schedule in all_chunks:
         for _ in range(count):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast import _torch
 from abreast._base.geometry import resized
 from abreast._ops.operators import Call, aten, own_operator
 from abreast._ops.rules.norms import FOR_TILES
@@ -76,7 +77,10 @@ def with_tile_label(call: Call, axes: Axes | None) -> Axes:
 
 def in_onednn(call: Call, changes: dict[str, Any]) -> Any:
     """A convolution or its backward, by the CPU's kernel for large inputs. Only the input's layout asks for that."""
-    result = call.again(**{**changes, "input": changes.get("input", call.input).to_mkldnn()})
+    is_read = call.get("output_mask") != [True, False, False]
+    # Replacing it frees a cropped copy before the kernel runs.
+    changes["input"] = changes.get("input", call.input).to_mkldnn() if is_read else _torch.empty_in_onednn(call.input)
+    result = call.again(**changes)
     return result.to_dense() if isinstance(result, Tensor) else result
 
 
@@ -100,9 +104,11 @@ def _convolution_backward(call: Call) -> Any:
     wanted, grad = call.output_mask, call.grad_output
     if sum(wanted) == 1 and not wanted[2]:
         return NotImplemented
+    # The weight's comes first, so that the input's is not held beside its scratch.
+    of_weight = call.again(output_mask=[False, True, False])[1] if wanted[1] else None
     return (
         call.again(input=torch.empty_like(call.input), output_mask=[True, False, False])[0] if wanted[0] else None,
-        call.again(output_mask=[False, True, False])[1] if wanted[1] else None,
+        of_weight,
         grad.sum([0, *range(2, grad.dim())]) if wanted[2] else None,
     )
 

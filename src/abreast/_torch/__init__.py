@@ -68,6 +68,10 @@ def has_cpu_kernels(tensor: Tensor) -> bool:
     return bool(_C._dispatch_keys(tensor).has(_C.DispatchKey.CPU))
 
 
+def empty_in_onednn(like: Tensor) -> Tensor:
+    return torch.empty(like.shape, dtype=like.dtype, layout=torch._mkldnn)  # type: ignore[attr-defined]
+
+
 def with_suffix(printed: str, suffix: str) -> str:
     """Add an item to a printed tensor, and break the line where torch would."""
     return str(torch._tensor_str._add_suffixes(printed[:-1], [suffix], printed.index("(") + 1, False))

@@ -231,7 +231,7 @@ def scratch_if_kept_in_onednn(call: KernelCall, card: Card, *, is_cropped: bool)
     if len(x.shape) != 5 or not is_usual or set(weight.shape[2:]) == {1} or not torch.backends.mkldnn.is_available():
         return None
     held, passing = _reordered(call, block=16)  # as it may be with AVX-512
-    return Scratch((*held, x.nbytes), passing)
+    return Scratch((*held, x.nbytes * (not is_cropped)), passing)  # its copy takes the place of a cropped one
 
 
 def _unfolded(call: KernelCall) -> Scratch:
@@ -239,6 +239,8 @@ def _unfolded(call: KernelCall) -> Scratch:
     y, weight = call["grad_output"] or call.results[0], call["weight"]
     assert y is not None
     is_product = math.prod(weight.shape[2:]) == 1 and set(call["stride"]) == {1}
+    if len(weight.shape) == 5 and call["grad_output"] is not None and call["output_mask"][0]:
+        is_product = False  # a volume's gradient goes through columns all the same
     positions = call["input"] if call["transposed"] else y
     columns = positions.nbytes // max(positions.shape[1], 1) * math.prod(weight.shape[1:])
     return Scratch(_convolved_copies(call), (columns * (not is_product),))
