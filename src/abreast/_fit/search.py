@@ -5,6 +5,7 @@ offloaded where it must be, and each pass gets the fewest chunks that fit beside
 program too, so where even one row is too large, it is searched in the same way.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -146,13 +147,23 @@ class Search:
                 return
         has_passes = any(isinstance(task.action, Pass) for task in program.tasks)
         for share in _SHARES_FOR_PASSES[: None if has_passes else 1]:
-            weightings = EVICTION_WEIGHTS[: 1 if share > _SHARES_FOR_PASSES[1] else None]
+            weightings = EVICTION_WEIGHTS[: 1 if share > _SHARES_FOR_PASSES[1] or self._is_piecemeal else None]
             played = (self._played(program, room, spare, Way(offloads, 0, share, each)) for each in weightings)
             if (best := min(filter(None, played), key=lambda each: self._estimate(each, room), default=None)) is None:
                 break
             yield best
         if fits and program.checkpoints:
             yield plain
+
+    @functools.cached_property
+    def _is_piecemeal(self) -> bool:
+        """Whether this is a small piece of a forward, as BatchNorm asks for.
+
+        `_cost` takes it that what is dropped is recomputed once. The weighting that does best by that keeps nothing
+        early, so that backward starts from the input again and again.
+        """
+        program = self._program
+        return program.seconds(program.ancestry(set(program.hoped) - set(program.required), ())) > self.plain.seconds
 
     def _estimate(self, schedule: Schedule, room: int) -> float:
         """Return about what a schedule will cost once its passes have their chunks."""
