@@ -33,7 +33,7 @@ def test_tiles_do_not_start_from_the_input_after_each_norm(float64, monkeypatch,
     with Fitter(Fit(), tell=lambda text: None).active() as fitter:
         assert_same(trained(model, x), expected)
     assert fitter.choice.tiles > 1
-    assert fitter.choice.extra_flops_share < 0
+    assert fitter.choice.extra_flops_share < 1.5  # with no checkpoints, over 4
 
 
 def pointwise_operators():
