@@ -33,7 +33,8 @@ class _AnyValid(Search):
         return tighter or super()._chunks(of, peak, True) or super()._chunks(of, room, True)
 
     def schedule(self, is_first):
-        programs = [program for _, program in self._candidates(self.plain.peak)]
+        # The one that hides everything comes first.
+        programs = [program for _, program in sorted(self._candidates(self.plain.peak), key=lambda each: each[0] != 0)]
         program = programs[0] if is_first or self._chance.random() < 0.5 else self._chance.choice(programs)
         room = int(self.plain.peak * self._chance.uniform(0.3, 0.8)) + 1
         while (found := next(self._schedules(program, room, room // 2, self._offloads), None)) is None:

@@ -180,9 +180,9 @@ class _Play:
         present |= self._offered
         self._held += sum(sizes[value] for value in self._offered)
         self._changed |= present & checkpoints
-        for value in sorted(self._offered, reverse=True):
-            if self._checkpoint_loss(value, 0) <= of.seconds_to_emit(sizes[value]):
-                self._drop(value)
+        for offered in sorted(self._offered, reverse=True):
+            if self._loss(offered) <= of.seconds_to_emit(sizes[offered]):
+                self._drop(offered)
         room = self._room - sum(sizes[value] for value in makes if value not in present)
         while (left := room - self._held) < of.scratch + of.whole_peak:
             is_needed = left < of.scratch + min(of.whole_peak, self._for_chunks)

@@ -261,6 +261,9 @@ def _reordered(call: KernelCall, block: int = 8) -> Scratch:
         assert call.results[0] is not None
         result = blocked(call.results[0]) * (1 + (is_strided and call["transposed"]))
         return Scratch(_convolved_copies(call), (source + weight, result))
+    # The input's own gradient does not read it. Its share is left where blocks of 16 would pad the channels further.
+    if not any(call["output_mask"][1:]) and x.shape[1] % 16 == gradient.shape[1] % 16 == 0:
+        source = 0
     of_input = blocked(x) * (1 + (is_strided and not call["transposed"])) * call["output_mask"][0]
     return Scratch(_convolved_copies(call), (blocked(gradient) + source, weight, max(of_input - weight, 0)))
 
