@@ -301,10 +301,12 @@ class _BodyBuilder:
             chunk = dataclasses.replace(chunk, margins=(self._margins, self._rows), labelling=None)
         added = Task(Kernel(chunk, task.action.node), reads, makes, chunk.seconds, scratch_for(chunk, reads))
         added.writes_first = task.writes_first
-        if member.results[0] is not None:
-            added.reusable = [
-                each for each in chunk.reusable(reads) if self._sizes[reads[each]] == self._sizes[makes[0]]
-            ]
+        # What each chunk computes alike is emitted with no copy, so only rows are overwritten.
+        added.reusable = [
+            position
+            for position in chunk.reusable(reads)
+            if member.operands[position] is not None and self._sizes[reads[position]] == self._sizes[makes[0]]
+        ]
         self._tasks.append(added)
         for value, made in itertools.compress(zip(task.makes, makes, strict=True), is_wanted):
             self._inner[value] = made
