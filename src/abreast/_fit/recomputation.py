@@ -17,7 +17,8 @@ from abreast._fit.passes import Pass
 from abreast._fit.tasks import BLANK, Move, Schedule, Task, TaskList
 
 _HOST_BYTES_PER_SECOND = 1e10
-_DISTANCE_OF_RUNNING_PASS = 16  # in tasks, as the next is. Any nearer, and what it reads would outweigh all it writes.
+# About the tasks from one pass to the next. If it counted as nearer, what it reads would outweigh all that it writes.
+_DISTANCE_OF_RUNNING_PASS = 16
 
 
 class EvictionWeights(NamedTuple):
@@ -191,10 +192,8 @@ class _Play:
                     raise _NoRoom
                 break
             other = variant(without=value)
-            # Longer chunks may be worth more than the value.
-            if not is_needed and of.seconds_within(left) <= other.seconds_within(left + sizes[value]) + self._loss(
-                value
-            ):
+            gain = of.seconds_within(left) - other.seconds_within(left + sizes[value])  # from longer chunks
+            if not is_needed and gain <= self._loss(value):
                 self._changed.add(value)
                 break
             self._drop(value)

@@ -66,7 +66,8 @@ class Search:
         for offloads in (False, True)[: 1 + self._offloads]:
             for threshold, program in self._candidates(room):
                 todo = program.ancestry(program.required, program.resident)
-                if not program.checkpoints and program.seconds(todo) >= least:
+                # Checkpoints would lower this bound, but seldom by enough where passes hide everything.
+                if (not program.checkpoints or not threshold) and program.seconds(todo) >= least:
                     continue
                 for schedule in self._schedules(program, room, spare, offloads):
                     schedule.way = Way(offloads, threshold, *schedule.way)

@@ -171,9 +171,8 @@ class Work:
         for place, size in self.sizes:
             place.put(row, size)
         if self.overwritten is not None and (writing := _with_out(self.operator)):
-            result = bound(
-                writing.kernel, [*row, self.places[self.overwritten].get(row)], [*self.keywords, writing.names[-1]]
-            )()
+            row.append(self.places[self.overwritten].get(row))
+            result = bound(writing.kernel, row, [*self.keywords, writing.names[-1]])()
         elif self.margins or self.stays_in_onednn:
             call = Call(self.operator, row, {})
             changes = for_kernel_gradient(call, *self.margins) if self.margins else {}
