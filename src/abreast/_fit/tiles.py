@@ -77,10 +77,12 @@ def with_tile_label(call: Call, axes: Axes | None) -> Axes:
 
 def in_onednn(call: Call, changes: dict[str, Any]) -> Any:
     """A convolution or its backward, by the CPU's kernel for large inputs. Only the input's layout asks for that."""
-    is_read = call.get("output_mask") != [True, False, False]
-    # Replacing it frees a cropped copy before the kernel runs.
-    changes["input"] = changes.get("input", call.input).to_mkldnn() if is_read else _torch.empty_in_onednn(call.input)
-    result = call.again(**changes)
+    x = changes.pop("input", call.input)  # so that a cropped copy is freed before the kernel runs
+    if call.get("output_mask") == [True, False, False]:
+        x = _torch.empty_in_onednn(x)
+    else:  # `to_mkldnn` asks for a pointer to write through, for which all of a snapshot would be copied
+        x = (x.clone() if _torch.is_unwritten(x) else x).to_mkldnn()
+    result = call.again(**changes, input=x)
     return result.to_dense() if isinstance(result, Tensor) else result
 
 
