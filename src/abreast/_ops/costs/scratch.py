@@ -237,7 +237,7 @@ def scratch_if_kept_in_onednn(call: KernelCall, card: Card, *, is_cropped: bool)
     if len(x.shape) != 5 or not is_usual or set(weight.shape[2:]) == {1} or not torch.backends.mkldnn.is_available():
         return None
     held, passing = _reordered(call, block=16)  # as it may be with AVX-512
-    return Scratch((*held, x.nbytes), passing)
+    return Scratch((*held, x.nbytes * (not is_cropped)), passing)  # its copy takes the place of a cropped one
 
 
 def _unfolded(call: KernelCall) -> Scratch:
@@ -245,6 +245,8 @@ def _unfolded(call: KernelCall) -> Scratch:
     y, weight = call["grad_output"] or call.results[0], call["weight"]
     assert y is not None
     is_product = math.prod(weight.shape[2:]) == 1 and set(call["stride"]) == {1}
+    if len(weight.shape) == 5 and call["grad_output"] is not None and call["output_mask"][0]:
+        is_product = False  # a volume's gradient goes through columns all the same
     positions = call["input"] if call["transposed"] else y
     columns = positions.nbytes // max(positions.shape[1], 1) * math.prod(weight.shape[1:])
     return Scratch(_convolved_copies(call), (columns * (not is_product),))
@@ -265,6 +267,9 @@ def _reordered(call: KernelCall, block: int = 8) -> Scratch:
         assert call.results[0] is not None
         result = blocked(call.results[0]) * (1 + (is_strided and call["transposed"]))
         return Scratch(_convolved_copies(call), (source + weight, result))
+    # The input's own gradient does not read it. Its share is left where blocks of 16 would pad the channels further.
+    if not any(call["output_mask"][1:]) and x.shape[1] % 16 == gradient.shape[1] % 16 == 0:
+        source = 0
     of_input = blocked(x) * (1 + (is_strided and not call["transposed"])) * call["output_mask"][0]
     return Scratch(_convolved_copies(call), (blocked(gradient) + source, weight, max(of_input - weight, 0)))
 
