@@ -48,7 +48,7 @@ def test_largest_batch_of_a_list_is_found(tmp_path, loop):
     [
         "for at in range(9000): train(data[at * 7 % 9000])",
         pytest.param("for x, _ in zip(data, data): train(x)", marks=pytest.mark.slow),
-        pytest.param("for at in range(9000): model(data[at].cuda())", marks=pytest.mark.slow),
+        pytest.param("for at in range(9000): torch.no_grad()(model)(data[at].cuda())", marks=pytest.mark.slow),
     ],
 )
 def test_list_that_was_only_begun_gets_no_bare_verdict(tmp_path, loop):

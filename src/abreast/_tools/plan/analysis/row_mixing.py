@@ -80,6 +80,8 @@ def _of_loss(held: _Held | None) -> Exactness:
 def _meeting(operation: Operation, *, is_sure: bool) -> Exactness:
     if is_sure:
         return Exactness("no", f"Rows meet at {place_of(operation)}, which would see fewer of them.")
+    if operation.call.is_random:
+        return Exactness("unknown", f"Other numbers would be drawn at {place_of(operation)}.")
     return Exactness("unknown", f"Rows may meet at {place_of(operation)}.")
 
 
