@@ -12,7 +12,7 @@ from abreast._tools.plan.analysis.breakdown import Breakdown
 from abreast._tools.plan.analysis.caveats import doubts, is_close
 from abreast._tools.plan.analysis.coverage import coverage
 from abreast._tools.plan.analysis.growth import at_size, growth_of, limit_of
-from abreast._tools.plan.analysis.inference_remedies import InferenceRemedies
+from abreast._tools.plan.analysis.inference_remedies import InferenceRemedies, is_filled_by_cache
 from abreast._tools.plan.analysis.largest_batch import Batches
 from abreast._tools.plan.analysis.loop_growth import rounds_of
 from abreast._tools.plan.analysis.replay import Budget, fits, peak_of
@@ -116,8 +116,8 @@ def _plan(study: Study, whole: Run | None, fit: bool, listener: Listener) -> Pla
     guess = not study.variant.guesses_otherwise
     with_other_guesses = study.start(guesses_otherwise=guess) if run.guessed_at else None
     covers, unseen, size_may_grow = coverage(run, whole)
-    fitting = start_fitting(study)
-    fitted = fitting() if fit else None
+    fitting = start_fitting(study) if fit or not (peak.fits or is_filled_by_cache(study)) else None
+    fitted = fitting() if fit and fitting else None
     if isinstance(fitted, str):
         raise UsageError(f"it could not be traced with --fit: {fitted}")
     if fitted is not None and fitted.trace is not None and not peak.fits:
@@ -139,7 +139,7 @@ def _plan(study: Study, whole: Run | None, fit: bool, listener: Listener) -> Pla
             plan, batch=run.inputs.batch if run.inputs else None, notes=tuple(doubts(study, with_other_guesses))
         )
     listener.progress("trying other batches, sizes and remedies")
-    remedies = (TrainingRemedies if run.trains else InferenceRemedies)(study, None if fit or peak.fits else fitting)
+    remedies = (TrainingRemedies if run.trains else InferenceRemedies)(study, None if fit else fitting)
     keeps_results = plan.leak is not None and not run.trains  # as many of them, whatever the batch
     batches = None if run.inputs is None or keeps_results else Batches(study, run.inputs)
     if batches is not None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from abreast._tools.plan.analysis.breakdown import Breakdown
 from abreast._tools.plan.analysis.exactness import INEXACT
 from abreast._tools.plan.analysis.largest_batch import Batches
 from abreast._tools.plan.analysis.loop_growth import main_loop, rounds_of
@@ -21,6 +22,11 @@ from abreast._tools.plan.tracing.trace import Kind, Trace
 _QUANTISED = {"8-bit weights": (8.125, "Int8WeightOnlyConfig"), "4-bit weights": (4.5, "Int4WeightOnlyConfig")}
 _CACHE_BITS = 8.25  # each of these with its scales
 _SHARES_OF_ROUNDS = 0.98, 0.9, 0.75, 0.5  # of those after which the card is full
+
+
+def is_filled_by_cache(study: Study) -> bool:
+    """Then `--fit` cannot be enough, and its search would only take time."""
+    return Breakdown(study.trace, study.peak).by_kind()[Kind.CACHE] > study.budget.nbytes
 
 
 class InferenceRemedies(Remedies):
@@ -45,6 +51,8 @@ class InferenceRemedies(Remedies):
             yield self._smaller_batch(self._batches)
         yield from self._narrower()
         yield from self._of_loop()
+        if self._pending_fit is None and is_filled_by_cache(self._study):
+            yield self._no_remedy("--fit", "It leaves a cache on the card, and this one alone is too large.")
 
     def _smaller_batch(self, batches: Batches) -> Remedy:
         name, ranks = "smaller batch", self._study.variant.ranks
