@@ -4,7 +4,7 @@ import gc
 
 import pytest
 import torch
-from support import assert_same, run_script
+from support import assert_same, run_script, splitting
 from torch import nn
 
 import abreast
@@ -72,6 +72,43 @@ def test_a_large_tensor_that_comes_late_and_from_no_weight_is_fitted(kind, loss_
         return losses
 
     assert_is_fitted(script, 2 * MIB)
+
+
+def test_a_product_of_split_rows_outside_the_model_is_fitted():
+    def script():
+        model = nn.Linear(4, 8).cuda()
+        z = model(torch.randn(512, 4).cuda())
+        (z @ z.T).tanh().exp().square().mean().backward()
+        return model.weight.grad.tolist()
+
+    with abreast.simulate(1), splitting(), fitting(Fit(3 * MIB)):
+        torch.manual_seed(0)
+        result = script()
+        assert torch.cuda.max_memory_allocated() <= 3 * MIB
+        assert abreast.explain().split_share == 1
+    expected, plain_peak = on_a_card(script)
+    assert_same(result, expected)
+    assert plain_peak > 6 * MIB
+
+
+def test_a_step_that_fits_only_because_tensors_are_freed_early_is_not_left_alone(capsys):
+    class Keeping(nn.Linear):
+        def forward(self, x):
+            steps = [super().forward(x).detach()]
+            for _ in range(12):
+                steps.append(steps[-1].cos())
+            return (steps[-1].sum(0) * self.bias).sum()
+
+    def script():
+        model = Keeping(2, 32).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(4):
+            model(torch.randn(1024, 2).cuda()).backward()
+            optimizer.step()
+        return model.bias.tolist()
+
+    assert_is_fitted(script, 2 * MIB)
+    assert "freed as soon as" in capsys.readouterr().err
 
 
 def test_layers_that_are_called_through_a_method_are_fitted():

@@ -8,7 +8,6 @@ The script's own tensors are never replaced.
 import math
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Protocol
@@ -19,12 +18,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data import DataLoader
 
 from abreast import _torch
+from abreast._base.geometry import blank_like
+from abreast._base.live_bytes import LiveBytes
 from abreast._base.order import ORDER, holds_order
 from abreast._base.patching import around, wrapped
 from abreast._base.simulated import Simulated, seeing_cards
 from abreast._base.trees import leaves, mapped, tensors_in
-from abreast._fit.deferred_tensor import DeferredTensor
-from abreast._fit.recording import is_recordable, record, work_of
+from abreast._fit.recording import is_recordable, open_cell, record, work_of
 from abreast._fit.steps import Steps
 from abreast._ops.operators import Call, Operator, operator_of
 from abreast._ops.rules.notation import named
@@ -32,7 +32,8 @@ from abreast._split.dispatch import dispatch as split_dispatch
 from abreast._split.session import Session
 from abreast._split.shard.elementwise_operators import is_elementwise
 from abreast._split.shard.late_sharded import LateSharded
-from abreast._split.tensor import SplitTensor
+from abreast._split.tensor import SplitTensor, is_split
+from abreast._split.wrapper import is_ordinary
 from abreast._torch import deferring, modes
 from abreast._torch.backward_calls import around_backward
 from abreast._torch.loaders import LoaderIterator
@@ -71,7 +72,7 @@ class Entry(modes.OperatorMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_new = isinstance(op, _torch.OpOverload) and not deferring.thread.is_in_kernel
-        if is_new and not any(issubclass(kind, DeferredTensor) for kind in types):
+        if is_new and not (types and any(map(open_cell, tensors_in(args)))):
             operator = operator_of(op)
             if operator.composite_kernel is not None:  # in inference mode
                 if not types and op.namespace == "aten":
@@ -102,6 +103,11 @@ class Entry(modes.OperatorMode):
     def _recorded(self, steps: Steps, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return record(steps, operator, args, kwargs)
 
+    def _recording_parts(self, split: SplitTensor, operator: Operator, *call: Any) -> Any:
+        self._owner.lead(split.split_layout.session)
+        with self._owner.recording_parts(self._device_type):
+            return split_dispatch(SplitTensor, operator.op, *call)
+
 
 class CallEntry(Entry):
     """Within a model's call."""
@@ -109,9 +115,8 @@ class CallEntry(Entry):
     def __init__(self, owner: Owner, steps: Steps) -> None:
         super().__init__(owner, steps.device.type)
         self._room = steps.room
-        self.peak_bytes = self._held_bytes = steps.held_now()  # with what has not been deferred
-        self._sizes: dict[weakref.ref[Any], int] = {}  # of the storages that it has met
-        self._freed: list[weakref.ref[Any]] = []
+        self.peak_bytes = self._unmet_bytes = steps.held_now()  # of what has not been deferred
+        self._storages = LiveBytes[Any]()  # that it has met
 
     def _may_start(self, operator: Operator, args: Sequence[Any]) -> bool:
         return operator.packet in _ENTRIES or not (operator.moves_no_data or holds_order())
@@ -127,9 +132,7 @@ class CallEntry(Entry):
         split = next((each for each in args if isinstance(each, SplitTensor) and not is_recordable(each)), None)
         if split is None or operator.packet not in _ENTRIES:
             return super()._deferred(operator, types, args, kwargs)
-        self._owner.lead(split.split_layout.session)
-        with self._owner.recording_parts(self._device_type):
-            return split_dispatch(SplitTensor, operator.op, types, args, kwargs)
+        return self._recording_parts(split, operator, types, args, kwargs)
 
     def _recorded(self, steps: Steps, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         is_entry = operator.packet in _ENTRIES
@@ -145,24 +148,22 @@ class CallEntry(Entry):
         return NotImplemented
 
     def _held(self) -> int:
-        while self._freed:
-            self._held_bytes -= self._sizes.pop(self._freed.pop())
-        return self._held_bytes
+        return self._unmet_bytes + self._storages.nbytes
 
     def _count(self, arguments: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-        self._meet(arguments)
-        self._held_bytes = self._held() + self._meet(results)
-        self._note_peak(self._held_bytes)
+        self._unmet_bytes -= self._meet(arguments)
+        self._meet(results)
+        self._note_peak(self._held())
 
     def _meet(self, tensors: Sequence[Tensor]) -> int:
-        """Watch for the end of these tensors' memory. Returns the bytes of that which was not met before."""
+        """Count these tensors' memory for as long as it lasts. Returns the bytes of that which was not met before."""
         nbytes = 0
         for tensor in tensors:
             storage = _torch.plain_storage(tensor)
-            is_counted = storage is not None and storage.nbytes() >= _LEAST_BYTES
-            if is_counted and tensor.device.type == self._device_type and weakref.ref(storage) not in self._sizes:
-                self._sizes[weakref.ref(storage, self._freed.append)] = size = storage.nbytes()  # type: ignore[union-attr]
-                nbytes += size
+            is_new = storage is not None and storage not in self._storages and tensor.device.type == self._device_type
+            if storage is not None and is_new and storage.nbytes() >= _LEAST_BYTES:
+                self._storages.add(storage, storage.nbytes())
+                nbytes += storage.nbytes()
         return nbytes
 
     def _note_peak(self, nbytes: int) -> None:
@@ -229,9 +230,10 @@ class ScriptEntry(Entry):
                 steps.room.make_room(steps.held_now() + nbytes)
 
     def _may_start(self, operator: Operator, args: Sequence[Any]) -> bool:
-        if operator.moves_no_data or not (tensors := tensors_in(args)) or any(map(_torch.has_own_dispatch, tensors)):
+        if operator.moves_no_data or not (tensors := tensors_in(args)):
             return False
-        if not all(each.layout is torch.strided and not each.is_nested for each in tensors):
+        may_be_split = operator.packet in _ENTRIES
+        if not all(is_ordinary(each) or (may_be_split and is_split(each)) for each in tensors):
             return False
         if is_elementwise(operator) and len({each.shape for each in tensors if each.dim()}) < 2:
             return False
@@ -239,13 +241,25 @@ class ScriptEntry(Entry):
 
     def _deferred(self, operator: Operator, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         self._device_type = "cuda" if torch.cuda.is_available() else "cpu"
-        return NotImplemented if is_watched() else super()._deferred(operator, types, args, kwargs)
+        if is_watched():
+            return NotImplemented
+        if (split := next(filter(is_split, args), None)) is None:
+            return super()._deferred(operator, types, args, kwargs)
+        steps, devices = self._owner.steps_on(split.device), split.split_layout.session.devices
+        on_meta = mapped(list(args), Tensor, lambda each: blank_like(each, torch.device("meta")))
+        nbytes = sum(each.nbytes for each in tensors_in([operator.op(*on_meta, **kwargs)])) // devices.count
+        with ORDER:
+            held = steps.held_now() if nbytes >= self.least_bytes else None  # which finds the budget
+            if held is None or nbytes <= (steps.room.aim - held) * _LARGE_IF_GROWN:
+                return NotImplemented
+        return self._recording_parts(split, operator, types, args, kwargs)
 
     def _recorded(self, steps: Steps, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         work = work_of(steps, operator, args, kwargs)
         made = 0 if work is None else sum(view.layout.extent for view in work.results)
         if made >= self.least_bytes and made > 2 * _argument_bytes(args):
-            nbytes, is_large = _foreseen(steps, operator, args, kwargs, steps.room.aim - (held := steps.held_now()))
+            held = steps.held_now()  # first, since it finds the budget
+            nbytes, is_large = _foreseen(steps, operator, args, kwargs, steps.room.aim - held)
             if is_large:
                 return record(steps, operator, args, kwargs)
             steps.room.make_room(held + nbytes)

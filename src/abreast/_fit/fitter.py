@@ -304,7 +304,8 @@ class Fitter:
         steps.room.look_again(surely=has_backward and self._passes <= _STEPS)
         calls, self._calls = self._calls, {}
         self._has_helped |= choice.has_remedies and has_backward
-        for (reference, call), held in () if choice.has_remedies else calls.items():
+        fits_as_it_is = not choice.has_remedies and choice.plain_peak_bytes <= max(choice.peak_bytes, steps.room.limit)
+        for (reference, call), held in calls.items() if fits_as_it_is else ():
             if (module := reference()) is not None:
                 self._known.add(module, call, max(choice.plain_peak_bytes - held, 0))
         self._report(steps, choice, has_backward=has_backward)

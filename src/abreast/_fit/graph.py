@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
+from abreast._base.live_bytes import LiveBytes
 from abreast._base.order import ORDER
 from abreast._base.simulated import seeing_cards
 from abreast._fit.memory_accounting import MemoryAccount
@@ -108,7 +109,7 @@ class Graph:
         self.room = room
         self.device = room.device
         self.tally = StepTally()
-        self.cells: weakref.WeakSet[Cell] = weakref.WeakSet()  # that are not settled
+        self.cells = LiveBytes[Cell]()  # that are not settled
         self._holding: weakref.WeakSet[Value] = weakref.WeakSet()  # some memory
         self._roots: weakref.WeakValueDictionary[int, Value] = weakref.WeakValueDictionary()  # by address
         self._lent: weakref.WeakSet[Value] = weakref.WeakSet()  # that lie in a weight's own memory
@@ -122,7 +123,8 @@ class Graph:
 
     def cell(self, nbytes: int, value: Value | None) -> Cell:
         cell = Cell(self, nbytes, value)
-        self.cells.add(cell)
+        self.cells.add(cell, nbytes)
+        self.tally.most_deferred = max(self.tally.most_deferred, self.cells.nbytes)
         return cell
 
     def holding(self, memory: Tensor) -> Value:
@@ -160,7 +162,7 @@ class Graph:
 
     def live_values(self) -> list[Value]:
         """Return the recorded values that the script holds. One that cannot be computed waits until it is read."""
-        live = [cell.value for cell in list(self.cells) if cell.value is not None and cell.value.node is not None]
+        live = [cell.value for cell in self.cells.listed() if cell.value is not None and cell.value.node is not None]
         overwritten = {value for value in self._lent if value.is_overwritten}
         if not self._failed and not overwritten:
             return live

@@ -98,6 +98,7 @@ class Offloading:
             return nullcontext()
         self._shard(weights)
         pager = self.paged.pager
+        pager.capacity = min(pager.capacity, pager.limit - 2 * max(moving.values()))  # one arrives while one leaves
         return patched(pager, coming_bytes=pager.kept_bytes + pager.host_bytes + sum(moving.values()))
 
     def _add_param_group(self, stock: Callable[..., None], optimizer: Optimizer, /, param_group: Any) -> None:

@@ -37,9 +37,13 @@ class Choice:
         return self.moved_bytes / LINK_BYTES_PER_SECOND
 
     @property
+    def frees_early(self) -> bool:
+        return self.peak_bytes <= self.budget_bytes < self.plain_peak_bytes
+
+    @property
     def has_remedies(self) -> bool:
         counts = self.chunks, self.attention_chunks, self.divided_operators, self.recomputed_bytes, self.offloaded_bytes
-        return any(counts) or self.shards or self.tiles > 0 or self.host_bytes > 0
+        return any(counts) or self.shards or self.tiles > 0 or self.host_bytes > 0 or self.frees_early
 
 
 def remedies(choice: Choice) -> list[str]:
@@ -57,7 +61,8 @@ def remedies(choice: Choice) -> list[str]:
         (choice.recomputed_bytes, f"{amount(choice.recomputed_bytes)} of activations are recomputed"),
         (choice.offloaded_bytes, f"{amount(choice.offloaded_bytes)} of activations wait in host memory"),
     ]
-    return [words for is_used, words in found if is_used]
+    used = [words for is_used, words in found if is_used]
+    return used or ["each tensor is freed as soon as it has last been read"] * choice.frees_early
 
 
 def chosen(choice: Choice, *, has_grown: bool = False, process_bytes: int = 0) -> str:

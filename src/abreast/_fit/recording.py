@@ -73,7 +73,7 @@ def dispatch(cls: type, op: Any, types: Any, args: Sequence[Any] = (), kwargs: M
 
 def when_computed(tensor: DeferredTensor, then: Callable[[Tensor], None]) -> Callable[[], None] | None:
     """Have a gradient handed to `then` as soon as it is computed. Returns what computes it at once, unless it is."""
-    cell = _open_cell(tensor)
+    cell = open_cell(tensor)
     if cell is None or cell.value is None or cell.value.memory is not None or not cell.graph.is_in_backward():
         then(settled(tensor))
         return None
@@ -101,19 +101,19 @@ def _dispatch(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
     if operator.changes_shape and isinstance(args[0], DeferredTensor):
         return _reshape_in_place(operator, args, kwargs)
     tensors = [each for each in leaves([args, list(kwargs.values())]) if isinstance(each, Tensor)]
-    graphs = [cell.graph for each in tensors if (cell := _open_cell(each)) is not None]
+    graphs = [cell.graph for each in tensors if (cell := open_cell(each)) is not None]
     if not graphs:
         return _run_now(operator, args, kwargs, None)
     graph = graphs[0]
     if _torch.backward_id() >= 0 and (result := graph.in_backward(operator, args, kwargs)) is not None:
         return result
     if operator.is_view:
-        is_deferred = _open_cell(args[0]) and not operator.makes_nested_view
+        is_deferred = open_cell(args[0]) and not operator.makes_nested_view
         return _view(operator, args, kwargs) if is_deferred else _run_now(operator, args, kwargs, None)
     return record(graph, operator, args, kwargs)
 
 
-def _open_cell(tensor: object) -> Cell | None:
+def open_cell(tensor: object) -> Cell | None:
     return tensor.deferred_cell if isinstance(tensor, DeferredTensor) and not tensor.deferred_cell.is_settled else None
 
 
@@ -159,7 +159,7 @@ def _spelled(graph: Steps, operator: Operator, args: Sequence[Any], kwargs: Mapp
         count = (call.target != call.ignore_index).sum(dtype=call.self.dtype)
         return call.again(reduction=SUM)[0] / count, count
     # A mask is drawn whole and at once, as it would have been. Only its bits are kept.
-    if operator.op is aten.bernoulli_.float and _open_cell(args[0]) and _torch.has_cpu_kernels(args[0]):
+    if operator.op is aten.bernoulli_.float and open_cell(args[0]) and _torch.has_cpu_kernels(args[0]):
         like = args[0].deferred_view
         if args[0].dtype is not torch.bool and like.layout.extent == like.layout.nbytes:
             mask = _blank(graph, View(Element(torch.bool, graph.device), like.window._replace(offset=0)))
@@ -177,7 +177,7 @@ def _blank(graph: Steps, view: View) -> Tensor:
 
 
 def _record(graph: Steps, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if operator.written and not (_open_cell(args[0]) and args[0].deferred_view.itemsize == _itemsize(args[0])):
+    if operator.written and not (open_cell(args[0]) and args[0].deferred_view.itemsize == _itemsize(args[0])):
         return _run_now(operator, args, kwargs, None)
     updated = operator.maybe_written if Call(operator, args, kwargs).get("training") else ()
     readable = functools.partial(_readable, graph)
@@ -227,7 +227,7 @@ def _recompute_by_rows(graph: Steps, call: Call, output: DeferredTensor, *statis
     if mean.dtype in HALF_PRECISION or call.weight is None or call.bias is None:
         return
     again = _record(graph, operator_of(normalised), [call.input, computed(call.weight), call.bias, mean, invstd], {})
-    first, cell = output.deferred_cell.value, _open_cell(again)
+    first, cell = output.deferred_cell.value, open_cell(again)
     if (
         first is not None
         and cell is not None
@@ -304,7 +304,7 @@ def _run_now(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any],
     """Its results are deferred tensors too if a graph is given, so that what is made from them can be recorded."""
     given = {**dict(zip(operator.names, args, strict=False)), **kwargs}
     deferred = [each for each in leaves(list(given.values())) if isinstance(each, DeferredTensor)]
-    missing = [cell for each in deferred if (cell := _open_cell(each)) is not None and cell.value is not None]
+    missing = [cell for each in deferred if (cell := open_cell(each)) is not None and cell.value is not None]
     for graph in {cell.graph for cell in missing}:
         values = [cell.value for cell in missing if cell.graph is graph]
         graph.read(values, spare=max(cell.nbytes for cell in missing) * (goes_on_in is not None))

@@ -12,12 +12,14 @@ class StepTally:
         self.is_plain = True
         self.recorded_flops = 0.0
         self.peak = self.plain_peak = 0
+        self.most_deferred = 0  # bytes at once. Plain Python keeps each tensor for as long as it has a name.
         self._flops = 0.0  # of recomputation
         self._tiles = 0
         self._chunks = self._attention_chunks = self._divided = self._recomputed = self._offloaded = 0
 
     def add(self, schedule: Schedule, fixed: int, plain_peak: int) -> None:
         self.is_plain &= schedule.is_plain
+        plain_peak = max(plain_peak, self.most_deferred)
         self.peak, self.plain_peak = max(self.peak, fixed + schedule.peak), max(self.plain_peak, fixed + plain_peak)
         self._count(schedule, 1, 1)
 

@@ -118,7 +118,7 @@ class Steps(Graph):
         self._compute_one_of([[cell.value for cell in cells if cell.value is not None]], 0)
         for cell in dict.fromkeys(cells):
             self.settle(cell)
-        if not self.cells:
+        if not self.cells.listed():
             self._end(has_backward=False)
 
     def _finish(self, gradients: list[Value], *, settles_all: bool) -> None:
@@ -143,7 +143,7 @@ class Steps(Graph):
         chosen = {*gradients, *small}
         cells = [
             cell
-            for cell in list(self.cells)
+            for cell in self.cells.listed()
             if cell.value is not None
             and cell.value.memory is not None
             and (settles_all or cell.value in chosen or cell.value.node is None)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from abreast._base.live_bytes import LiveBytes
 from abreast._split.cuda_streams import follow, stream_of
 from abreast._split.shard.paging.host_link import HostCopy, HostLink, Transfer
 
@@ -44,31 +45,6 @@ class Page:
         return torch.empty(self.length if length is None else length, dtype=self.dtype, device=self.pager.card)
 
 
-class _Pages:
-    """Some live pages in the order in which they were added, and their bytes."""
-
-    def __init__(self) -> None:
-        self._sizes: dict[weakref.ref[Page], int] = {}
-        self._dead: list[weakref.ref[Page]] = []  # a finalizer written in Python could swallow a Ctrl-C
-        self._nbytes = 0
-
-    def add(self, page: Page) -> None:
-        self._sizes[weakref.ref(page, self._dead.append)] = page.nbytes
-        self._nbytes += page.nbytes
-
-    def discard(self, page: Page) -> None:
-        self._nbytes -= self._sizes.pop(weakref.ref(page), 0)
-
-    @property
-    def nbytes(self) -> int:
-        while self._dead:
-            self._nbytes -= self._sizes.pop(self._dead.pop(), 0)
-        return self._nbytes
-
-    def listed(self) -> list[Page]:
-        return [page for reference in list(self._sizes) if (page := reference()) is not None]
-
-
 class Pager:
     def __init__(self, card: torch.device, limit: int, capacity: int) -> None:
         """All tensors on the card may take `limit` bytes, and the pages that are kept there `capacity`."""
@@ -80,7 +56,7 @@ class Pager:
         self.coming_bytes = 0  # of all pages, once the model that is being moved to the card has arrived
         self.queues: dict[Queue, None] = {}  # that have yet to run
         self.before_host_grows: Callable[[int], None] = lambda nbytes: None
-        self._kept, self._away = _Pages(), _Pages()
+        self._kept, self._away = LiveBytes[Page](), LiveBytes[Page]()
         self._incoming: weakref.WeakKeyDictionary[Page, Transfer] = weakref.WeakKeyDictionary()
         self._lent: weakref.WeakSet[Page] = weakref.WeakSet()
         self._clock = self._all_used_since = 0
@@ -169,14 +145,14 @@ class Pager:
     def keep(self, page: Page, memory: Tensor) -> None:
         self._clear(page)
         page.memory, page.stream = memory, stream_of(memory)
-        self._kept.add(page)
+        self._kept.add(page, page.nbytes)
 
     def lend(self, page: Page) -> Tensor:
         """Return the memory in which a page is to stay on the card. It cannot be evicted until `keep` is given that."""
         self._note_use(page)
         self._lent.add(page)
         if page.memory is None:
-            self._kept.add(page)
+            self._kept.add(page, page.nbytes)
             return page.blank()
         follow(page.stream, page.memory)
         return page.memory
@@ -189,7 +165,7 @@ class Pager:
                 self.before_host_grows(needed - self.most_host_bytes)
                 self.most_host_bytes = needed
             page.host = HostCopy(page.length, page.dtype)
-            self._away.add(page)
+            self._away.add(page, page.nbytes)
         return page.host
 
     def _drop_incoming(self, page: Page) -> None:
