@@ -3,7 +3,6 @@
 python benchmarks/generation.py [--rounds K] [CASE ...]
 
 Each run is a new process on one thread, and times its one call of `generate`, so all that `--fit` learns is counted.
-With `python tests/stand_in` before the command, kernels cost nothing, and only the host's time is left.
 """
 
 import argparse
@@ -33,8 +32,7 @@ def generate(case):
 
 def run(launcher, case):
     command = [sys.executable, *launcher, __file__, "--generate", case]
-    variables = {"OMP_NUM_THREADS": "1", "STAND_IN_FLAGS": "0"}  # or the stand-in would say that every row has ended
-    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    done = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     total, seconds = done.stdout.split()
     return total, float(seconds)

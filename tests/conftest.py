@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -32,3 +33,12 @@ def float64():
     torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture
+def own_objects_only():
+    """A budget covers every tensor in the process, and other tests keep some. Hiding those also makes a count quick."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()

@@ -1,7 +1,5 @@
 """A budget covers every tensor, wherever it is made, and a run that passes it says so."""
 
-import gc
-
 import pytest
 import torch
 from support import assert_same, run_script, splitting
@@ -13,16 +11,8 @@ from abreast._fit.deferred_tensor import DeferredTensor
 from abreast._fit.fitter import fitting
 from abreast._fit.work import Work
 
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = pytest.mark.usefixtures("float64", "own_objects_only")
 MIB = 2**20
-
-
-@pytest.fixture(autouse=True)
-def _alone():
-    gc.collect()
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def on_a_card(script, memory=None):

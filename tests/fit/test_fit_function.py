@@ -27,14 +27,10 @@ MIB = 2**20
 
 
 @pytest.fixture(autouse=True)
-def _alone():
-    """A budget covers every tensor in the process, and other tests keep some."""
-    gc.collect()
-    gc.freeze()
+def _closing(own_objects_only):
     yield
     if _Fitted.current is not None:
         _Fitted.current.close()
-    gc.unfreeze()
 
 
 def train(make, memory=None, steps=2):

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import gc
 import io
 import os
 import signal
@@ -23,7 +22,7 @@ from abreast._run.fit_function import _Fitted
 from abreast._simulator.races import CHECK_VARIABLE
 from abreast._split.shard.paging import queues
 
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = pytest.mark.usefixtures("float64", "own_objects_only")
 MIB = 2**20
 WIDTH, DEPTH = 128, 12
 WEIGHT_BYTES = (DEPTH + 1) * WIDTH * WIDTH * 8
@@ -32,10 +31,6 @@ WEIGHT_BYTES = (DEPTH + 1) * WIDTH * WIDTH * 8
 @pytest.fixture(autouse=True)
 def _checking_races(monkeypatch):
     monkeypatch.setenv(CHECK_VARIABLE, "1")
-    gc.collect()
-    gc.freeze()  # which makes each look through Python's objects quick
-    yield
-    gc.unfreeze()
 
 
 class Model(nn.Module):
