@@ -58,6 +58,22 @@ def test_peak_of_generating_is_that_of_tracing_every_round(tmp_path, cache):
     assert ours == pytest.approx(whole, rel=0.02)
 
 
+def test_a_cache_that_the_model_extends_in_the_callers_list_goes_on_growing(tmp_path):
+    source = """
+class Layer(nn.Linear):
+    def forward(self, x, cache):
+        cache[0] = torch.cat([cache[0], super().forward(x)], 1)
+        return cache[0].mean(1, keepdim=True)
+layer, x = Layer(1024, 1024).cuda(), torch.zeros(256, 1, 1024).cuda()
+cache = [x]
+with torch.no_grad():
+    for _ in range(130):
+        x = layer(x, cache)
+"""
+    ours, whole = peaks_with_and_without_skipping(program(tmp_path, source))
+    assert ours == pytest.approx(whole, rel=0.02)
+
+
 @pytest.mark.parametrize(
     "loop",
     [

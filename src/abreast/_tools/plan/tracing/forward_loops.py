@@ -228,7 +228,8 @@ class ForwardLoops:
             loop.rounds_left = max(loop.rounds_left - 1, 0)
         if growth:
             loop.growing_rounds = max(loop.growing_rounds or 0, growth)
-            loop.still_grows = growth >= len(loop.counted_starts) - 1
+            # A cache that the model extends in place stops growing only because its calls are skipped.
+            loop.still_grows = growth == 1 or growth >= len(loop.counted_starts) - 1
         # Arguments that do not grow say nothing of a result that does, since the model may keep a cache of its own.
         growth = len(loop.counted_starts) if earlier.shapes == last.shapes else growth
         return last.imitation.result(earlier.imitation, growth or 0, given, self._recorder.forget)
