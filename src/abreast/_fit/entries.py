@@ -235,7 +235,7 @@ class ScriptEntry(Entry):
         may_be_split = operator.packet in _ENTRIES
         if not all(is_ordinary(each) or (may_be_split and is_split(each)) for each in tensors):
             return False
-        if is_elementwise(operator) and len({each.shape for each in tensors if each.dim()}) < 2:
+        if _keeps_shape(operator, tensors):
             return False
         return _most_bytes(operator, args) >= self.least_bytes and os.getpid() == self._process
 
@@ -272,11 +272,16 @@ def is_watched() -> bool:
     return torch.jit.is_tracing() or _torch.is_faking() or is_capturing or modes.foreign_mode() is not None
 
 
+def _keeps_shape(operator: Operator, tensors: Sequence[Tensor]) -> bool:
+    """Whether the operator is elementwise and broadcasts nothing but scalars."""
+    return is_elementwise(operator) and len({each.shape for each in tensors if each.dim()}) < 2
+
+
 def _most_bytes(operator: Operator, args: Sequence[Any]) -> float:
     """A bound on an operator's results, which is quick to find and often far too high."""
     tensors = tensors_in(args)
     itemsize = max((each.itemsize for each in tensors), default=1)
-    if is_elementwise(operator) and len({each.shape for each in tensors if each.dim()}) < 2:
+    if _keeps_shape(operator, tensors):
         return max(itemsize, 4) * max((each.numel() for each in tensors), default=0)
     sizes = [each for each in leaves(list(args)) if type(each) is int and each > 1]
     return 8.0 * min(math.prod(each.numel() or 1 for each in tensors[:8]) * math.prod(sizes[:8]), 2**62)

@@ -102,9 +102,8 @@ def on_lists_of_shares(shards: Shards, operator: Operator, args: Sequence[Any], 
     count = len(sharded) * operator.result_count + (operator.packet is UNSCALE)
     changed, own = [each for each in written if isinstance(each, Remote)], routine.bound([*local, *kwargs.values()])
     remotes, results = shards.followers.run(routine, [[*theirs, *kwargs.values()]], count, changed, own)
-    if operator.packet is UNSCALE and isinstance(
-        shards.followers, Followers
-    ):  # only one device may have seen the overflow
+    # Only one device may have seen the overflow.
+    if operator.packet is UNSCALE and isinstance(shards.followers, Followers):
         found = args[1]
         lengths = [found.itemsize] * shards.followers.count
         pieces = shards.followers.all_gather([found.reshape(1).view(torch.uint8)], lengths, remotes[0])
