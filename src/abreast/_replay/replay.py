@@ -33,6 +33,8 @@ from abreast._torch import calling, functions
 from abreast._torch.backward_calls import around_backward
 from abreast._torch.cuda_runtime import current_raw_stream
 
+_WRAPPERS = nn.DataParallel, nn.parallel.DistributedDataParallel
+
 
 class Replay:
     """For one session, and the thread that has started it."""
@@ -110,7 +112,7 @@ class Replay:
         mode = module.training, torch.is_grad_enabled(), when
         if mode not in modes:
             modes[mode] = None
-            is_wrapper = isinstance(module, nn.DataParallel) or any(map(calling.is_compiled, module.modules()))
+            is_wrapper = isinstance(module, _WRAPPERS) or any(map(calling.is_compiled, module.modules()))
             if next(module.parameters(), None) is not None and not is_wrapper:
                 family = self._families.setdefault((mode, *map(type, module.modules())), Family())
                 modes[mode] = ModuleCalls(self, module, family, when)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from abreast._base.errors import UsageError
 from abreast._base.frames import is_own
+from abreast._run import launcher_variables
 from abreast._run.job import Program
 
 
@@ -29,6 +30,18 @@ def leave_own_folder() -> None:
 
 
 def execute(program: Program) -> None:
+    """Run the program, with torchrun's variables if it has asked for them. An error that shows their lack says so."""
+    if program.torchrun:
+        os.environ.update(launcher_variables.OF_ONE_RANK)
+    try:
+        _execute_as_main(program)
+    except (Exception, SystemExit) as error:
+        if "RANK" not in os.environ and launcher_variables.seems_to_need_launcher(error):
+            error.add_note(launcher_variables.ADVICE)
+        raise
+
+
+def _execute_as_main(program: Program) -> None:
     """The program gets the real `__main__`, so its classes pickle, and its open files are closed at exit."""
     sys.argv[:] = [program.target, *program.arguments]
     path = Path(program.target).absolute()
@@ -47,7 +60,7 @@ def exit_status(error: BaseException) -> int:
     if isinstance(error, SystemExit):
         if error.code is None or isinstance(error.code, int):
             return (error.code or 0) % 256
-        print(error.code, file=sys.stderr)
+        print(error.code, *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
     elif isinstance(error, UsageError):
         print(f"abreast: {error}", file=sys.stderr)
         return 2

@@ -20,6 +20,7 @@ class Program:
     target: str
     arguments: tuple[str, ...] = ()
     is_module: bool = False
+    torchrun: bool = False  # whether it gets the variables that torchrun gives a single rank
 
     @property
     def command(self) -> str:

@@ -5,20 +5,16 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NoReturn
 
 import torch
-import torch.distributed as dist
 
-from abreast._base.errors import UsageError
-from abreast._base.frames import module_name, user_line
+from abreast._base.frames import module_name
 from abreast._base.patching import patched
+from abreast._run.launcher_variables import OF_ONE_RANK
+from abreast._run.world_of_one import world_of_one
 
 # A cluster may have set these for abreast's own process. Lightning and Accelerate would take them for their own.
-_HIDDEN = (
-    *("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME", "MASTER_ADDR", "MASTER_PORT"),
-    *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"),
-)
+_HIDDEN = (*OF_ONE_RANK, "NODE_RANK")
 _HIDDEN_FAMILIES = ("TORCHELASTIC_", "OMPI_COMM_WORLD_", "MV2_COMM_WORLD_", "MPI_LOCAL", "PMI_", "PMIX_RANK")
 # A script may still ask Slurm for its job, and is then the only task of that.
 _ONE_TASK = {
@@ -29,23 +25,14 @@ _ONE_TASK = {
 }
 
 
-def _refuse_process_group(*args: object, **kwargs: object) -> NoReturn:
-    raise UsageError(
-        f"{user_line()} calls init_process_group, but `abreast run` takes a script for one process: "
-        "turn off the script's distributed mode, or start it with torchrun."
-    )
-
-
 @contextmanager
 def hidden_launcher() -> Iterator[None]:
+    """Hide how abreast itself was started. A script that starts torch.distributed all the same is its only rank."""
     names = [name for name in os.environ if name in _HIDDEN or name in _ONE_TASK or name.startswith(_HIDDEN_FAMILIES)]
     hidden = {name: os.environ.pop(name) for name in names}
     os.environ.update({name: _ONE_TASK[name] for name in names if name in _ONE_TASK})
     try:
-        with (
-            patched(dist, init_process_group=_refuse_process_group),
-            patched(dist.distributed_c10d, init_process_group=_refuse_process_group),
-        ):
+        with world_of_one():
             yield
     finally:
         os.environ.update(hidden)

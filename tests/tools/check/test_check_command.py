@@ -110,7 +110,7 @@ def test_cuda_only_operator_is_named_even_if_the_script_swallows_the_error(tmp_p
         ("input()", ["EOFError"]),
         ("net(x); os._exit(0)", ["ended with status 0"]),
         ("os.kill(os.getpid(), 11)", ["signal 11", "line 13"]),
-        ("torch.distributed.init_process_group()", ["only scripts for one process"]),
+        ("os.environ['LOCAL_RANK']", ["KeyError", "--torchrun"]),
         ("def (", ["SyntaxError", "line 13"]),
         (
             "def kernel(x): raise RuntimeError('x must be a CUDA tensor')\nkernel(x)",

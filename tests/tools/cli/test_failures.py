@@ -26,10 +26,10 @@ def test_an_error_in_what_the_script_never_reads_still_fails_it(tmp_path):
     )
 
 
-def test_a_process_group_of_the_scripts_own_gets_one_sentence(tmp_path):
-    done = run_script(tmp_path, START + "torch.distributed.init_process_group('gloo')")
+def test_a_world_of_several_ranks_gets_one_sentence(tmp_path):
+    done = run_script(tmp_path, START + "torch.distributed.init_process_group('gloo', rank=0, world_size=8)")
     assert done.returncode == 2
-    assert done.stderr.startswith("abreast: train.py:4 calls init_process_group, but `abreast run`")
+    assert done.stderr.startswith("abreast: train.py:4 asks for a world of 8 ranks")
     assert "Traceback" not in done.stderr
 
 

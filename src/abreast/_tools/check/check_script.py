@@ -2,18 +2,16 @@
 
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import Any, NoReturn
 
-import torch.distributed as dist
 from torch import nn
 
 from abreast._base.errors import UsageError
-from abreast._base.frames import in_users_code, is_own, user_line
-from abreast._base.patching import patched
+from abreast._base.frames import in_users_code, is_own
 from abreast._comm.one_process import OneProcess
 from abreast._run.job import Program
 from abreast._run.started_scripts import execute_here
+from abreast._run.world_of_one import world_of_one
 from abreast._simulator.machine import CannotSimulate, Machine
 from abreast._simulator.simulation import running
 from abreast._split.explain import explain
@@ -53,7 +51,7 @@ def examine(program: Program, cards: int, finish: Finish) -> NoReturn:
         finish((Report(findings, checked, tuple(examiner.findings.notes), failure), has_wrapper))
 
     progress = Progress(conclude, lambda: examiner.current.is_checking)
-    with running(machine), examiner.watching(), progress.watching(), _no_process_group():
+    with running(machine), examiner.watching(), progress.watching(), world_of_one():
         error = _run(program)
         if isinstance(error, AttributeError) and _is_hidden(error):
             examiner.wrappers.hidden(error.obj, error.name or "", _spots(error)[-1])
@@ -69,7 +67,7 @@ def foresee_gathers(program: Program, devices: int, finish: Finish) -> NoReturn:
 
     machine = Machine(1, any_card_is_own=True)
     machine.observer = _Lenient()
-    with running(machine), Session(OneProcess(devices)).active(), Progress(conclude).watching():
+    with running(machine), Session(OneProcess(devices)).active(), Progress(conclude).watching(), world_of_one():
         if (error := _run(program)) is not None:
             finish(f"What `abreast run` would gather is not known: {_failure(error, devices)}")
         conclude()
@@ -94,16 +92,6 @@ def _run(program: Program) -> BaseException | None:
     except BaseException as error:
         return None if isinstance(error, SystemExit) and not error.code else error
     return None
-
-
-def _no_process_group() -> ExitStack:
-    def refuse(*args: object, **kwargs: object) -> NoReturn:
-        raise UsageError(f"{user_line()} calls init_process_group, and only scripts for one process can be checked.")
-
-    stack = ExitStack()
-    for module in (dist, dist.distributed_c10d):
-        stack.enter_context(patched(module, init_process_group=refuse))
-    return stack
 
 
 def _is_hidden(error: AttributeError) -> bool:

@@ -25,7 +25,7 @@ def add_to(commands: Any) -> None:
         help="find multi-GPU faults, with no GPU",
         description="Run a script's first steps under stock nn.DataParallel on virtual GPUs, and compare with one "
         "device. Exits with 0 if all is well, 1 with findings, and 2 if the check could not run.",
-        usage="abreast check [-n N] [--json PATH] (script.py | -m module) [args ...]",
+        usage="abreast check [-n N] [--json PATH] [--torchrun] (script.py | -m module) [args ...]",
         allow_abbrev=False,
     )
     parser.add_argument("-n", type=int, default=2, help="how many virtual GPUs (default: 2)")

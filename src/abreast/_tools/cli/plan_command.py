@@ -28,7 +28,7 @@ def add_to(commands: Any) -> None:
         help="say whether a script fits in memory, with no GPU",
         description="Trace a script without its data, and report its peak memory, what holds it, "
         "and what would help. Exits with 0 if it fits, 1 if not, and 2 if it could not be traced.",
-        usage="abreast plan [--gpu NAME|SIZE] [-n N] [--fit] [--size N] [--json PATH] [--html PATH]\n"
+        usage="abreast plan [--gpu NAME|SIZE] [-n N] [--fit] [--size N] [--json PATH] [--html PATH] [--torchrun]\n"
         "                    (script.py | -m module) [args ...]",
         allow_abbrev=False,
     )

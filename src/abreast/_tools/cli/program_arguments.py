@@ -17,6 +17,7 @@ _SHELLS = "sh", "bash", "zsh"
 
 
 def add_program_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--torchrun", action="store_true", help="set RANK and the like, as torchrun does for one rank")
     parser.add_argument("-m", action="store_true", dest="is_module", help="run a module, as python -m does")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, and its own arguments")
 
@@ -39,7 +40,8 @@ def program_of(options: argparse.Namespace, command: str, *, must_exist: bool = 
         own = printable((started_by(words) or Program("train.py")).command)
         name = printable(words[0])
         raise UsageError(f"{name} only starts another program, and so does abreast: use `abreast {command} {own}`.")
-    program = Program(words[0] if options.is_module else _script_of(words[0]), tuple(words[1:]), options.is_module)
+    target = words[0] if options.is_module else _script_of(words[0])
+    program = Program(target, tuple(words[1:]), options.is_module, options.torchrun)
     if must_exist:
         program.check()
         if not program.is_module and _is_for_shell(Path(program.target)):

@@ -32,7 +32,7 @@ def add_to(commands: Any) -> None:
         help="run a script on N devices",
         description="Run an unmodified one-device script on N devices. Its batch size is the global one.",
         usage="abreast run [-n N] [--one-process] [--simulate] [--same-dropout] [--fit] [--memory SIZE] [--shard]\n"
-        "                   [--replay WHEN] [--nnodes M --node-rank K --master HOST:PORT]\n"
+        "                   [--replay WHEN] [--nnodes M --node-rank K --master HOST:PORT] [--torchrun]\n"
         "                   (script.py | -m module) [args ...]",
         allow_abbrev=False,
     )

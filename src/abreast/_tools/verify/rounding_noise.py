@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
+from abreast._base.simulated import seeing_cards
 from abreast._tools.verify.record import Precision
 from abreast._torch.modes import OperatorMode
 
@@ -57,7 +58,9 @@ class RoundingNoise(OperatorMode):
             results = result if isinstance(result, tuple | list) else [result]
             for each in results if is_backward else results[:1]:  # the others are kept for backward
                 if type(each) is Tensor and each.is_floating_point() and _is_dense(each):
-                    self._move(each, _precision(each, family))
+                    precision = _precision(each, family)  # here a virtual card, which has no TF32, counts as the CPU
+                    with _torch.with_function_modes():
+                        seeing_cards(self._move)(each, precision)
         return result
 
     def _move(self, result: Tensor, precision: Precision) -> None:

@@ -27,10 +27,11 @@ class Runs:
     shard: bool = False  # these two are for several devices alone
     fit: Fit | None = None
     replay: When = "never"  # "auto" replays the last steps, and times the others
+    simulate: bool = False
     seed: int = field(default_factory=lambda: secrets.randbits(32))
 
     def job(self, ranks: int) -> Job:
-        job = Job(self.program, (ranks,), self.cards[:ranks], replay="never")
+        job = Job(self.program, (ranks,), self.cards[:ranks], simulate=self.simulate, replay="never")
         return job if ranks == 1 else replace(job, shard=self.shard, fit=self.fit, replay=self.replay)
 
     def run(self, ranks: int, *, nudge: int = 0, tests_kernels: bool = False) -> list[Record]:

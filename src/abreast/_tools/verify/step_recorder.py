@@ -19,6 +19,7 @@ from torch.optim.optimizer import Optimizer
 from abreast import _torch
 from abreast._base.frames import user_line
 from abreast._base.patching import patched, wrapped
+from abreast._base.simulated import seeing_cards
 from abreast._fit.fitter import Fitter
 from abreast._run.step_watcher import StepWatcher, has_weights
 from abreast._split.explain import explain
@@ -110,8 +111,9 @@ class StepRecorder(StepWatcher):
     def _read(self, tensors: _Named) -> list[Reading | None]:
         line = user_line()
         shown = str(line) if line.number else ""
+        sketch = seeing_cards(sketch_of)  # virtual cards are hidden within `Tensor.backward`
         with self._stopwatch.paused():
-            return [None if each is None else Reading(name, shown, sketch_of(each)) for name, each in tensors]
+            return [None if each is None else Reading(name, shown, sketch(each)) for name, each in tensors]
 
     def _file(self, step: int, kind: Kind, readings: list[Reading | None]) -> None:
         self._events[kind] += 1

@@ -141,6 +141,8 @@ def _steps(comparison: Comparison) -> str:
 
 
 def _time(result: Result, job: Job) -> list[str]:
+    if job.simulate:
+        return ["Virtual GPUs compute on the CPU, so the steps were not timed."]
     if (speed := result.speed) is None:
         return ["Too few steps ran to time them."]
     lines = [
