@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from abreast._run.parallel.data_parallel import DataParallel as DataParallel
     from abreast._run.parallel.parallelize import parallelize as parallelize
     from abreast._simulator.simulation import simulate as simulate
+    from abreast._split.by_hand import split as split
+    from abreast._split.by_hand import whole as whole
     from abreast._split.explain import explain as explain
-    from abreast._split.explain import whole as whole
     from abreast._split.user_rules import rule as rule
     from abreast._tools.check.check_model import check as check
     from abreast._tools.plan.plan_function import plan as plan
@@ -28,7 +29,8 @@ _HOMES = {
     "plan": "abreast._tools.plan.plan_function",
     "simulate": "abreast._simulator.simulation",
     "rule": "abreast._split.user_rules",
-    "whole": "abreast._split.explain",
+    "split": "abreast._split.by_hand",
+    "whole": "abreast._split.by_hand",
 }
 __all__ = list(_HOMES)
 

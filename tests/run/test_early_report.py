@@ -9,6 +9,7 @@ from support import leading, run_script
 from torch import nn
 from torch.utils.data import DataLoader
 
+import abreast
 from abreast._fit.work import CARD_RATES
 from abreast._run import early_report
 from abreast._run.early_report import Step, pace_of
@@ -61,7 +62,32 @@ def test_batches_of_one_that_are_accumulated_should_become_a_larger_batch(report
 def test_single_rows_that_run_whole_should_become_a_larger_batch(report_of):
     model = nn.Linear(4, 4)
     report = report_of(model, lambda step: [model(torch.ones(1, 4)).sum().backward() for _ in range(3)])
-    assert "What would help most: Use a batch with a row for each device" in report
+    assert "What would help most: A step accumulates 3 batches" in report
+
+
+def test_a_large_batch_beside_a_single_row_is_not_told_to_grow(report_of):
+    model = nn.Linear(4, 4)
+
+    def passes(step):
+        for _ in range(3):
+            (model(torch.ones(128, 4))[torch.randperm(128)] + model(torch.ones(1, 4))).sum().backward()
+
+    assert "accumulat" not in report_of(model, passes).replace("or accumulate", "")
+
+
+def test_with_two_optimizers_a_step_is_an_iteration(report_of):
+    model, critic, iterations = nn.Linear(4, 4), nn.Linear(4, 1), []
+    optimizer = torch.optim.SGD(critic.parameters(), 1e-3)
+
+    def passes(step):
+        time.sleep(0.1)
+        critic(model(torch.ones(8, 4))).sum().backward()
+        optimizer.step()
+        iterations.append(abreast.explain())
+
+    report = report_of(model, passes)
+    assert int(re.search(r"takes (\d+) ms", report)[1]) >= 100
+    assert ["A step gathers" in str(each) for each in iterations].index(True) == 7
 
 
 def test_time_in_a_loader_is_put_down_to_loading():
@@ -81,7 +107,7 @@ def test_time_in_a_loader_is_put_down_to_loading():
     ],
 )
 def test_advice_follows_where_the_time_went(seconds, work, advice, last_advice):
-    pace = pace_of(Step(seconds, work, 500, 1, 0, 0), devices=4, workers=8, rates=CARD_RATES)
+    pace = pace_of(Step(seconds, work, 500, 1, 0, False), devices=4, workers=8, rates=CARD_RATES)
     for said, expected in ((pace.advice, advice), (pace.last_advice, last_advice)):
         assert expected in said and bool(said) == bool(expected)
 

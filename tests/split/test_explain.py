@@ -1,6 +1,7 @@
 import inspect
 from xml.etree import ElementTree
 
+import pytest
 import torch
 from support import splitting
 from torch import nn
@@ -57,6 +58,48 @@ def test_the_report_stays_a_few_lines_and_keeps_the_largest():
     assert str(report).splitlines()[6:] == ["  and 16 smaller ones"]
 
 
+def test_a_full_report_leaves_nothing_out():
+    layer = nn.Linear(4, 8)
+    with splitting():
+        for line in range(25):
+            exec(compile("\n" * line + "layer(torch.randn(64, 4)).flip(0)", "loop.py", "exec"))
+        layer(torch.randn(1, 4))
+        short, full = abreast.explain(), abreast.explain(full=True)
+    assert "single row" not in str(short) and "under 1% of the work: its input has a single row" in str(full)
+    assert str(full).count("aten.flip") == full._repr_html_().count("aten.flip") == 25
+
+
+def test_a_report_can_cover_only_what_came_after_another():
+    layer = nn.Linear(4, 8)
+    with splitting():
+        layer(torch.randn(4, 4)).flip(0)
+        layer(torch.randn(1, 4))
+        before = abreast.explain()
+        layer(torch.randn(4, 4)).cumsum(0)
+        stretch = abreast.explain(since=before)
+        with pytest.raises(TypeError, match="earlier result"):
+            abreast.explain(since=0)
+    assert (before.split_share, stretch.split_share) == (0.8, 1)
+    assert [[each.operator for each in report.gathers] for report in (before, stretch)] == [
+        ["aten.flip"],
+        ["aten.cumsum"],
+    ]
+
+
+def test_finding_shapes_on_the_meta_device_is_no_work():
+    with splitting():
+        nn.Linear(4, 8, device="meta")(torch.empty(64, 4, device="meta"))
+        nn.Linear(4, 8)(torch.randn(2, 4))
+        assert abreast.explain().split_share == 1
+
+
+def test_a_cause_that_is_not_known_gets_the_fact_and_no_advice():
+    of_time, of_batch = nn.Linear(64, 64), nn.Linear(2, 2)
+    with splitting():
+        of_batch(torch.randn(128, 2)) + of_time(torch.randn(1, 64)).sum()
+        assert str(abreast.explain()).endswith("of the work: its input has a single row")
+
+
 def test_a_file_name_cannot_command_the_terminal():
     assert str(Line("/a\x1b[2J.py", 3)) == "/a\\x1b[2J.py:3"
 
@@ -66,7 +109,7 @@ def test_the_notebook_table_has_a_row_for_each_gather_and_shows_names_as_text():
         exec(compile("nn.Linear(4, 8)(torch.randn(6, 4)).flip(0)", "/<img src=x>&.py", "exec"))
         table = abreast.explain()._repr_html_()
     rows = [[cell.text for cell in row] for row in ElementTree.fromstring(f"<div>{table}</div>").iter("tr")]
-    why = f"{Reason.MIXES_ROWS.value}. {Reason.MIXES_ROWS.advice}"
+    why = Reason.MIXES_ROWS.value
     assert rows[1:] == [
         ["Split", None, None, "100% of the work", None],
         ["Gathered", "/<img src=x>&.py:1", "aten.flip", "192 bytes in 1 gather", why],

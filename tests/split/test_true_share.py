@@ -128,9 +128,7 @@ def test_training_and_evaluation_have_shares_of_their_own():
             layer(torch.ones(8, 8))
         report = abreast.explain()
     assert (report.training_share, report.evaluation_share) == (0, 1)
-    assert "0% of training, and 100% of what had no gradients" in str(report) and "in place of accumulation" in str(
-        report
-    )
+    assert "0% of training, and 100% of what had no gradients" in str(report)
 
 
 def test_a_librarys_line_is_named_beside_the_scripts():
@@ -148,24 +146,23 @@ def test_advice_names_the_librarys_line_too():
     with splitting():
         einops.einsum(torch.ones(4, 3), torch.ones(3, 3), "b c, c d -> b d")
         advice = str(abreast.explain()).splitlines()[-1]
-    assert re.fullmatch(r"What would help most: Compute it .* See \S+\.py:\d+, in einops/\w+\.py:\d+\.", advice)
+    assert re.fullmatch(r"What would help most: .* abreast.split. See \S+\.py:\d+, in einops/\w+\.py:\d+\.", advice)
 
 
 def test_advice_goes_to_the_cause_and_not_to_its_backward():
-    layers = nn.Sequential(*(nn.Conv1d(4, 4, 1) for _ in range(3)))
+    x = torch.ones(4, 4, requires_grad=True)
     with splitting():
-        layers(torch.ones(1, 4, 1)).sum().backward()
+        (x @ x).sum().backward()
         report = str(abreast.explain())
-    assert Reason.WHOLE_BEFORE.value in report and f"What would help most: {Reason.ONE_ROW.advice}" in report
+    assert Reason.WHOLE_BEFORE.value in report and f"What would help most: {Reason.NO_WEIGHT.advice}" in report
 
 
-def test_every_reason_says_what_to_do_where_it_first_appears():
-    assert all(reason.advice for reason in Reason)
+def test_a_reason_says_what_to_do_only_where_it_first_appears():
     with splitting():
-        for mix in (torch.cumsum, torch.cumprod):
-            mix(nn.Linear(3, 3)(torch.ones(4, 3)), 0)
+        nn.Linear(3, 3)(torch.ones(4, 3)).tolist()
+        nn.Linear(3, 3)(torch.ones(4, 3)).tolist()
         report = str(abreast.explain())
-    assert (report.count(Reason.MIXES_ROWS.value), report.count(Reason.MIXES_ROWS.advice)) == (2, 1)
+    assert (report.count(Reason.LEAVES_TORCH.value), report.count(Reason.LEAVES_TORCH.advice)) == (2, 1)
 
 
 class Fused(torch.autograd.Function):

@@ -20,11 +20,12 @@ from abreast._comm.followers import Followers
 from abreast._comm.parcels import checksum, parcel_of
 from abreast._ops.operators import Operator, aten, operator_of
 from abreast._ops.repeatable import repeatable
-from abreast._replay.watching import has_subclasses, on_cards, spelled_out, touches_no_values, written_by
+from abreast._replay.watching import has_subclasses, spelled_out, touches_no_values, written_by
 from abreast._split.repeats import run_repeated
 from abreast._split.tensor import is_split
 from abreast._torch import modes
 from abreast._torch.holders import StorageName, name_of_storage
+from abreast._torch.virtual_cards import on_cards
 
 
 class Fingerprint(NamedTuple):

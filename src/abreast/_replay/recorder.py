@@ -22,9 +22,10 @@ from abreast._ops.generators import default_generator
 from abreast._ops.operators import OWN_NAMESPACES, Operator, aten, operator_of
 from abreast._replay.draws import CardState, drawing_on_cpu
 from abreast._replay.program import Collective, Notes, Step, Unrecordable, View, Wait
-from abreast._replay.watching import has_subclasses, on_cards, spelled_out, touches_no_values, written_by
+from abreast._replay.watching import has_subclasses, spelled_out, touches_no_values, written_by
 from abreast._torch import modes
 from abreast._torch.holders import StorageName, name_of_storage
+from abreast._torch.virtual_cards import on_cards
 
 _COPIES = (aten._to_copy, aten.copy_)
 _clone = _torch.kernel(aten.clone.default)

@@ -1,17 +1,15 @@
 """What the two dispatch modes of replay share: which operators do nothing, and what the others write."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
-from abreast import _torch
-from abreast._base.simulated import Simulated, seeing_cards
+from abreast._base.simulated import Simulated
 from abreast._base.trees import tensors_in
 from abreast._ops.operators import Call, Operator, aten
 from abreast._torch import modes
 
-T = TypeVar("T")
 _WITHOUT_EFFECT = (aten.record_stream, aten.is_pinned, aten.sym_size, aten.sym_stride, aten.sym_numel)
 
 
@@ -24,14 +22,6 @@ def touches_no_values(operator: Operator) -> bool:
 def has_subclasses(types: Sequence[type]) -> bool:
     """Torch names the plain classes too when it detaches a tensor."""
     return any(kind not in (Tensor, nn.Parameter) for kind in types)
-
-
-def on_cards(call: Callable[..., T], /, *args: Any) -> T:
-    """Make a call that sees virtual cards, wherever within torch it is made."""
-    if Simulated.current is None:
-        return call(*args)
-    with _torch.with_function_modes():
-        return seeing_cards(call)(*args)  # type: ignore[no-any-return]
 
 
 def written_by(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:

@@ -7,17 +7,18 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
+from abreast import _torch
 from abreast._base.order import ORDER
-from abreast._base.patching import patched, wrapped
+from abreast._base.patching import around, patched, wrapped
 from abreast._base.words import amount
 from abreast._fit.work import CARD_RATES, CPU_RATES, Rates
 from abreast._run.step_clock import Spent, StepClock
-from abreast._split.accumulation import Accumulation
+from abreast._run.step_watcher import Updates
 from abreast._split.explain import explanation_of
 from abreast._split.session import Session
 from abreast._split.tally import Pace, Tally
@@ -34,9 +35,9 @@ class Step(NamedTuple):
     seconds: dict[Spent, float]
     work: float
     split_tensors: float  # that were made, each by an operator that followers were told of
-    passes: float  # of backward
+    passes: float  # of backward, for each update by an optimizer
     gathered_bytes: float
-    exchanged_bytes: float
+    has_too_few_examples: bool  # whether no input has had one for every device
 
 
 def pace_of(step: Step, devices: int, workers: int, rates: Rates) -> Pace:
@@ -47,11 +48,11 @@ def pace_of(step: Step, devices: int, workers: int, rates: Rates) -> Pace:
     text = f"A step gathers {gathered}, and takes {1000 * seconds:,.{int(seconds < 0.01)}f} ms: {parts}."
     if shares[Spent.LOADING] >= _WORTH_A_CHANGE:
         return Pace(text, f"One DataLoader feeds every device, so try num_workers={2 * max(workers, devices)}.")
-    if round(step.passes) > 1 and step.exchanged_bytes:
+    if round(step.passes) > 1 and step.has_too_few_examples:
         return Pace(
             text,
-            f"A step accumulates {step.passes:.0f} batches of fewer examples than there are devices, which must be cut "
-            f"through. If memory allows, use a batch of {devices} or more in place of accumulation.",
+            f"A step accumulates {step.passes:.0f} batches of fewer examples than there are devices. "
+            f"If memory allows, use a batch of {devices} or more in place of accumulation.",
         )
     # A slow card may also be far below the rate. But only tiny operators cost more to hand out than to run.
     alone = 2 * step.work / rates.flops
@@ -75,25 +76,26 @@ class _Count(NamedTuple):
     passes: int
     work: int
     gathered_bytes: int
-    exchanged_bytes: int
+    updates: int
 
 
 class _Reporter:
     def __init__(self, session: Session, clock: StepClock) -> None:
         self._session, self._clock = session, clock
-        self._steps = self._passes = self._recordings = 0
+        self._steps = self._updates = self._passes = self._recordings = 0
+        self._optimizers = Updates()
         self._settled = Tally()
         self._counts: list[_Count] = []  # once the steps have settled, and after the latest
         self._has_reported = False
 
-    def counting_passes(self, stock: Callable[[Accumulation], None]) -> Callable[[Accumulation], None]:
-        def passed(accumulation: Accumulation) -> None:
-            self._passes += 1
-            stock(accumulation)
+    def count_pass(self, backward: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        self._passes += _torch.backward_id() < 0  # a checkpoint may run one inside another
+        backward(*args, **kwargs)
 
-        return passed
-
-    def after_step(self, *_: object) -> None:
+    def after_step(self, optimizer: Optimizer, *_: object) -> None:
+        self._updates += 1
+        if self._optimizers.add(optimizer) <= self._steps:
+            return
         self._steps += 1
         session = self._session
         if self._steps < SETTLING_STEPS or os.getpid() != session.process:
@@ -116,7 +118,7 @@ class _Reporter:
         with ORDER:
             remotes = next(followers.stream.numbers) if followers else 0
             work, gathered = tally.split_work + tally.whole_total, tally.gathered_bytes.total()
-        return _Count(self._steps, self._clock.read(), remotes, self._passes, work, gathered, tally.exchanged_bytes)
+        return _Count(self._steps, self._clock.read(), remotes, self._passes, work, gathered, self._updates)
 
     def pace(self) -> Pace:
         if not self._has_reported or len(self._counts) < 2:
@@ -127,9 +129,9 @@ class _Reporter:
             {part: each / 1e9 / steps for part, each in (now.nanoseconds - first.nanoseconds).items()},
             (now.work - first.work) / steps,
             (now.remotes - first.remotes) / steps - 1,  # `_count` takes a number itself
-            (now.passes - first.passes) / steps,
+            (now.passes - first.passes) / (now.updates - first.updates),
             (now.gathered_bytes - first.gathered_bytes) / steps,
-            (now.exchanged_bytes - first.exchanged_bytes) / steps,
+            self._session.sites.has_met_fewer and not self._session.sites.has_met_batch,
         )
         rates = CARD_RATES if torch.cuda.is_initialized() else CPU_RATES
         return pace_of(step, self._session.devices.count, self._clock.workers, rates)
@@ -140,7 +142,7 @@ def reporting_early(session: Session) -> Iterator[None]:
     reporter = _Reporter(session, clock := StepClock())
     with (
         clock.running(),
-        wrapped(Accumulation, passed=reporter.counting_passes),
+        wrapped(torch.autograd, backward=around(reporter.count_pass)),
         patched(session.tally, pace=reporter.pace),
         register_optimizer_step_post_hook(reporter.after_step),
     ):

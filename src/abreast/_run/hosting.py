@@ -21,6 +21,8 @@ def host(
     program: Program,
     surroundings: Callable[[Ending], AbstractContextManager[Session]],
     if_out_of_memory: Callable[[], None] = lambda: None,
+    *,
+    full_report: bool = False,
 ) -> int:
     """Returns the script's exit status. The surroundings stay until its threads and exit handlers are done."""
     process, ending, stack, has_run_out = os.getpid(), Ending(), ExitStack(), False
@@ -35,7 +37,7 @@ def host(
             sys.stdout.flush()
         with stack, suppress(OSError):
             if not ending.status:
-                os.write(2, f"abreast: {explain()}\n".encode())
+                os.write(2, f"abreast: {explain(full=full_report)}\n".encode())
         if has_run_out:
             if_out_of_memory()
 

@@ -27,6 +27,15 @@ def has_weights(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
 
 
+class Updates(weakref.WeakKeyDictionary[Optimizer, int]):
+    """How often each optimizer has stepped. A step of the script is an update by the busiest."""
+
+    def add(self, optimizer: Optimizer) -> int:
+        """Count an update, and return which step it belongs to."""
+        self[optimizer] = self.get(optimizer, 0) + 1
+        return self[optimizer]
+
+
 class StepWatcher:
     sees_inner_calls = False  # those of a model's layers, and any backward that runs within a call
     # For scripts that never use their optimizer, or that do not train.
@@ -34,7 +43,7 @@ class StepWatcher:
     most_seconds_between_steps = float("inf")
 
     def __init__(self) -> None:
-        self.optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()  # to their steps
+        self.optimizers = Updates()
         self.calls_since_step = 0
         self._first_call_at = 0.0
         self._process = os.getpid()
@@ -92,9 +101,8 @@ class StepWatcher:
 
         def after_step(optimizer: Optimizer, *_: object) -> None:
             if self.is_watched():
-                self.optimizers[optimizer] = self.optimizers.get(optimizer, 0) + 1
                 self.calls_since_step = 0
-                self.after_step(optimizer, self.optimizers[optimizer])
+                self.after_step(optimizer, self.optimizers.add(optimizer))
 
         with (
             wrapped(nn.Module, __call__=self.reporting_to(self.around_call)),

@@ -16,11 +16,11 @@ import torch.distributed as dist
 from abreast import _torch
 from abreast._base.errors import UsageError
 from abreast._base.frames import user_line
-from abreast._base.simulated import seeing_cards
 from abreast._base.words import tell
 from abreast._run.launcher_variables import OF_ONE_RANK
 from abreast._split.session import Session
 from abreast._torch import distributed
+from abreast._torch.virtual_cards import on_cards
 
 
 @contextmanager
@@ -79,7 +79,7 @@ def _answer(arguments: dict[str, Any]) -> list[torch.Tensor]:
     (first, outputs), (_, inputs), *_ = arguments.items()
     outputs = _torch.tree_leaves(outputs)
     if first.startswith("output"):
-        seeing_cards(_copy)(outputs, _torch.tree_leaves(inputs))
+        on_cards(_copy, outputs, _torch.tree_leaves(inputs))
     return outputs  # type: ignore[no-any-return]
 
 

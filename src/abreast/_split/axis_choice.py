@@ -1,7 +1,8 @@
 """Which axis to cut where splitting starts. Any choice is exact, so it is learned from what gets gathered."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
+import torch
 from torch import Tensor, nn
 
 from abreast import _torch
@@ -52,9 +53,12 @@ class AxisChoices:
         # By id, since `swap_tensors` refuses what has a weak reference. One that is used again only inherits a choice.
         self._of_parameters: RecentlyUsed[dict[Hashable, Site]] = RecentlyUsed(MOST_PLANS)
         self._of_shapes: dict[Hashable, Site] = {}  # for weights that are computed anew in each step
+        self._of_computed: RecentlyUsed[Site] = RecentlyUsed(MOST_PLANS)  # for products that have no weight
         self._to_review: set[Site] = set()
         self._reviewed_work = 0
         self.changes = 0  # how often a site has chosen another axis
+        self.has_met_batch = False  # whether any input has had an example for every device
+        self.has_met_fewer = False  # and whether any has not
         self._is_in_batch = False  # whether the latest cut was between examples
         self.likeliest: int | None = None  # the axis that new sites try first, if the script has named the batch's
 
@@ -69,8 +73,25 @@ class AxisChoices:
         """For a weight that is known only by its shape."""
         return self._find(self._of_shapes, operator, shape, axes)
 
+    def computed(
+        self, operator: str, shape: Sequence[int], axes: tuple[int, ...], is_models: Callable[[], bool]
+    ) -> Site | None:
+        """For a product that has no weight. None unless it is part of a model, or one like it has been.
+
+        Such a cut is more often wrong than others, so it learns from its gathers also where nothing trains.
+        """
+        if (site := self._of_computed.find(key := (operator, shape, axes))) is None:
+            if not is_models():
+                return None
+            site = self._of_computed.keep(key, Site(axes))
+        if not site.settled:
+            self._to_review.add(site)
+            if site.gathered_bytes and not torch.is_grad_enabled():
+                self._review(site, work=0)
+        return site
+
     def note_batch(self, site: Site) -> None:
-        site.has_met_batch = self._is_in_batch = True
+        site.has_met_batch = self.has_met_batch = self._is_in_batch = True
 
     def within_sample(self, site: Site, shape: Sequence[int], axis: int, *, is_map: bool) -> Site | None:
         """For an input with too few examples. None if it is more likely something that a batch shares, like positions.
@@ -97,7 +118,9 @@ class AxisChoices:
         """Learn from the step that has just ended. `split_work` is a running count, which may start again."""
         work, self._reviewed_work = max(split_work - self._reviewed_work, 0), split_work
         while self._to_review:  # another thread may be adding to it
-            site = self._to_review.pop()
-            before = site.latest_axis
-            site.settled = site.review(work)
-            self.changes += site.latest_axis != before
+            self._review(self._to_review.pop(), work)
+
+    def _review(self, site: Site, work: int) -> None:
+        before = site.latest_axis
+        site.settled = site.review(work)
+        self.changes += site.latest_axis != before

@@ -58,7 +58,7 @@ def update_copies() -> None:
     """Make each copy that a graph still holds what its original is now."""
     if Capture.is_under_way or _torch.is_faking():
         return
-    with ORDER, _torch.without_subclass_functions():
+    with ORDER, _torch.without_subclass_functions(), _torch.outside_torch_func():
         for reference, original, version, record in list(_originals.values()):
             if (copy := reference()) is None or copy.shape != original.shape or not _can_be_written(copy):
                 continue

@@ -17,7 +17,6 @@ from abreast import _torch
 from abreast._base.geometry import Cut
 from abreast._base.order import ORDER
 from abreast._base.patching import patched
-from abreast._base.simulated import seeing_cards
 from abreast._base.trees import tensors_in
 from abreast._comm import copies
 from abreast._comm.capture import Capture
@@ -42,6 +41,8 @@ from abreast._split.storage import RowStorage
 from abreast._split.tally import Reason, Why
 from abreast._split.tensor import SplitTensor, can_be_split, is_in_sample, is_split
 from abreast._split.wrapper import WrapperTensor, is_ordinary, whole_copy
+from abreast._torch import calling, redispatching
+from abreast._torch.virtual_cards import on_cards
 
 if TYPE_CHECKING:
     from abreast._split.session import Session
@@ -53,12 +54,23 @@ SessionFor = Callable[[Tensor | None, Sequence[Any]], "Session | None"]
 
 
 def handlers(session_for: SessionFor) -> dict[Any, Callable[..., Any]]:
+    """Return a handler for each operator at which splitting can start, to be given to `redispatching.handling`."""
     found = {op: _handler(session_for, operator_of(op), entry) for op, entry in ENTRIES.items()}
     found |= {out: _writing(handler, out) for op, handler in found.items() if (out := WRITING_PRODUCTS.get(op))}
     found |= {
         op: _adding(found[ADDING_PRODUCTS[op]], handler) for op, handler in found.items() if op in ADDING_PRODUCTS
     }
-    return {op: seeing_cards(handler) for op, handler in found.items()}
+    return {op: _beneath_transforms(op, handler) for op, handler in found.items()}
+
+
+def _beneath_transforms(op: Any, handler: Callable[..., Any]) -> Callable[..., Any]:
+    """Let a call under `torch.func` pass. It comes back unwrapped, with a mapped axis as one more that can be cut."""
+    going_on = redispatching.going_on(_torch.ENTRY_KEY_NAME, op)
+
+    def handle(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return going_on(keys, *args, **kwargs) if _torch.is_under_torch_func() else on_cards(handler, *args, **kwargs)
+
+    return handle
 
 
 def _writing(product: Callable[..., Tensor], op: Any) -> Callable[..., Any]:
@@ -121,9 +133,12 @@ def _handler(session_for: SessionFor, operator: Operator, entry: Entry) -> Calla
             session.thread.ran_all_rows = False
             session.tally.ran_whole(Why(operator.name, Reason.ALL_ROWS), entry.work(result, *args))
             return result
-        count_work(session, operator, entry, args, result, reason)
+        is_new_cut = not all(map(is_, row, args))
+        # A computed product may itself make a weight, so only later work shows that its cut was of use.
+        shows_use = not (is_new_cut and weight_use is not None and weight_use.is_computed)
+        count_work(session, operator, entry, args, result, reason, shows_use=shows_use)
         if (helper := extension_for(session.devices)) is not None and isinstance(_first(result), SplitTensor):
-            never_cuts = reason in (None, Reason.NO_WEIGHT) and all(map(is_, row, args))
+            never_cuts = reason in (None, Reason.NO_WEIGHT) and not is_new_cut
             if never_cuts and (run is _plainly or (run is _recurrent and not row[0].is_cuda)):
                 helper.learn_entry(operator.op, session, entry.work(result, *args))
         return result
@@ -161,10 +176,21 @@ def _first(result: Any) -> Any:
 
 
 def count_work(
-    session: "Session", operator: Operator, entry: Entry | GraphEntry, args: Any, result: Any, reason: Reason | None
+    session: "Session",
+    operator: Operator,
+    entry: Entry | GraphEntry,
+    args: Any,
+    result: Any,
+    reason: Reason | None,
+    *,
+    shows_use: bool = True,
 ) -> None:
+    """Add a call's work to the tally. With `shows_use`, also credit the cut that its result descends from.
+
+    A call on the meta device, by which a library finds shapes, is no work.
+    """
     first = _first(result)
-    if first is None or first.is_nested or not (work := entry.work(result, *args)):
+    if first is None or first.is_nested or first.is_meta or not (work := entry.work(result, *args)):
         return
     if not isinstance(first, SplitTensor):
         was_split = any(isinstance(each, SplitTensor) for each in args)
@@ -172,7 +198,7 @@ def count_work(
         session.tally.ran_whole(Why(operator.name, reason), work)
         return
     session.tally.ran_split(work)
-    if isinstance(first.split_storage, RowStorage) and first.split_storage.origin is not None:
+    if shows_use and isinstance(first.split_storage, RowStorage) and first.split_storage.origin is not None:
         first.split_storage.origin.feeds_work = True
 
 
@@ -183,6 +209,8 @@ def cut_input(session: "Session", operator: Operator, weight_use: WeightUse, row
     axis = x.split_layout.axis if isinstance(x, SplitTensor) and x.split_layout.session is session else None
     if Capture.is_under_way:
         return Reason.CAPTURED
+    if weight_use.is_computed and any(map(is_split, tensors_in(row))):
+        return None
     if is_in_sample(x) and x.split_layout.session is session and not weight_use.along:
         is_wrong = axis is not None and axis not in (*weight_use.axes, *weight_use.sample_axes)
         if is_wrong and (axis := _sample_axis(session, x, weight_use)) is not None and not is_traced():
@@ -193,10 +221,14 @@ def cut_input(session: "Session", operator: Operator, weight_use: WeightUse, row
             return obstacle
         if axis is not None and not weight_use.along:
             return None  # the operator's rule may have a use for this cut too
-        site = session.sites.at(operator.name, weight_use.weight, weight_use.axes or weight_use.sample_axes)
+        if (site := _site_of(session, operator, weight_use, x)) is None:
+            return Reason.NO_WEIGHT
         if (axis := site.axis) is None:
             return Reason.GATHERED_AT_ONCE
         examples, count = x.shape[axis] if weight_use.axes else 1, session.devices.count
+        if examples < count and is_split(weight_use.weight) and not is_weight(weight_use.weight):
+            return None  # each example has kernels of its own, so the batch is in the weight
+        session.sites.has_met_fewer |= examples < count
         within = _sample_axis(session, x, weight_use) if examples < count else None
         is_map = within not in weight_use.axes
         if within is not None and (inner := session.sites.within_sample(site, x.shape, within, is_map=is_map)):
@@ -218,6 +250,20 @@ def cut_input(session: "Session", operator: Operator, weight_use: WeightUse, row
     return None
 
 
+def _site_of(session: "Session", operator: Operator, weight_use: WeightUse, x: Tensor) -> Site | None:
+    """None for a product that is no model's, such as a metric's or an optimizer's. Its result stays ordinary."""
+    weight, axes = weight_use.weight, weight_use.axes or weight_use.sample_axes
+    if not weight_use.is_computed:
+        return session.sites.at(operator.name, weight, axes)
+    if _torch.backward_id() >= 0 and not torch.is_grad_enabled():  # its forward has run whole
+        return None
+
+    def is_models() -> bool:
+        return (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)) or calling.is_in_module_call()
+
+    return session.sites.computed(operator.name, weight.shape, axes, is_models)
+
+
 def _sample_axis(session: "Session", x: Tensor, weight_use: WeightUse) -> int | None:
     least = _LEAST_SAMPLE_ROWS * session.devices.count
     return next((axis for axis in weight_use.sample_axes if x.shape[axis] >= least), None)
@@ -237,10 +283,15 @@ def cut_at(session: "Session", site: Site, x: Tensor, axis: int) -> Tensor:
 
 
 def _obstacle(session: "Session", x: Tensor, weight_use: WeightUse) -> Reason | None:
-    usual = all(_is_usual(each) for each in (x, weight_use.weight))
-    usual = usual and (type(x) is nn.Parameter or can_be_split(type(x))) and not x.is_meta
+    if is_traced():
+        return Reason.TRACED
+    unusual = next((each for each in (x, weight_use.weight) if not _is_usual(each)), None)
+    if unusual is not None and not _torch.has_own_dispatch(unusual):
+        return Reason.NOT_DENSE
+    if unusual is not None or not (type(x) is nn.Parameter or can_be_split(type(x))):
+        return Reason.SUBCLASS
     # A DataLoader's worker inherits the handlers, and has no part in collectives.
-    if not usual or is_traced() or os.getpid() != session.process:
+    if x.is_meta or _torch.is_zeros_without_memory(x) or os.getpid() != session.process:
         return Reason.UNUSUAL_INPUT
     if not session.devices.can_cut(x):
         return Reason.ON_CPU

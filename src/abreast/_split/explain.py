@@ -5,15 +5,12 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-
-from torch import Tensor
+from dataclasses import dataclass, field, replace
 
 from abreast._base.frames import Line
 from abreast._comm.devices import Devices
 from abreast._split.session import Session
-from abreast._split.tally import Reason, Tally, Why
-from abreast._split.wrapper import WrapperTensor, whole_copy
+from abreast._split.tally import Pace, Reason, Tally
 
 _MOST_LINES = 5
 _MOST_ROWS = 20
@@ -63,18 +60,21 @@ class Explanation:
     _steps: int = 0  # if it covers a number of steps, whose gathers are then shown for one
     replayed_share: float = 0.0
     _not_replayed: tuple[str, ...] = ()
+    _is_full: bool = False  # whether it lists everything, and not only what is largest
+    _counted: Tally = field(default_factory=Tally, compare=False)  # all that had been by then
 
     def __repr__(self) -> str:
         whole, gathers = (["{}: {}, {}: {}".format(*row) for row in rows] for rows in self._rows())
-        lines = *_section(f"{_WHOLE_TITLE}:", whole), *_section("Gathered:", gathers)
-        lines += tuple(_section(f"{_NOT_REPLAYED_TITLE}:", list(self._not_replayed)))
+        sections = {_WHOLE_TITLE: whole, "Gathered": gathers, _NOT_REPLAYED_TITLE: list(self._not_replayed)}
+        lines = [line for title, rows in sections.items() for line in _section(title, rows, is_full=self._is_full)]
         return "\n".join([self._summary, *lines, *self._closing])
 
     def _repr_html_(self) -> str:
         rows: list[tuple[str, ...]] = [("Split", "", "", f"{_percent(self.split_share)} of the work", "")]
         whole, gathers = self._rows()
-        rows += [(_WHOLE_TITLE, *each) for each in whole] + [("Gathered", *each) for each in gathers[:_MOST_ROWS]]
-        if (left_out := len(self.gathers) - _MOST_ROWS) > 0:
+        shown = gathers if self._is_full else gathers[:_MOST_ROWS]
+        rows += [(_WHOLE_TITLE, *each) for each in whole] + [("Gathered", *each) for each in shown]
+        if left_out := len(gathers) - len(shown):
             rows.append(("Gathered", "", "", f"and {left_out} smaller ones", ""))
         rows += [(_NOT_REPLAYED_TITLE, "", "", "", each) for each in self._not_replayed]
         head, body = _row("th", _COLUMNS), "".join(_row("td", row) for row in rows)
@@ -88,17 +88,18 @@ class Explanation:
         def why(reason: Reason, *, is_work: bool) -> str:
             is_new = reason not in advised
             advised.add(reason)
-            return f"{reason.value}. {_advice_for(reason, is_work=is_work)}" if is_new else reason.value
+            advice = _advice_for(reason, is_work=is_work)
+            return f"{reason.value}. {advice}" if is_new and advice else reason.value
 
         whole = [
             (
                 _place(each.line, each.within),
                 each.operator,
-                f"{each.share:.0%} of the work",
+                f"{each.share:.0%} of the work" if each.share >= _WORTH_A_LINE else "under 1% of the work",
                 why(each.reason, is_work=True),
             )
             for each in self._whole
-            if each.share >= _WORTH_A_LINE
+            if each.share >= _WORTH_A_LINE or self._is_full
         ]
         gathers = [
             (
@@ -148,10 +149,10 @@ def _percent(share: float) -> str:
     return f"{min(math.floor(share * 1000 + 1e-9), 1000 - (share < 1)) / 10:g}%"
 
 
-def _section(title: str, lines: list[str]) -> list[str]:
-    if len(lines) > _MOST_LINES:
+def _section(title: str, lines: list[str], *, is_full: bool) -> list[str]:
+    if len(lines) > _MOST_LINES and not is_full:
         lines = [*lines[: _MOST_LINES - 1], f"and {len(lines) - _MOST_LINES + 1} smaller ones"]
-    return [title, *(f"  {line}" for line in lines)] if lines else []
+    return [f"{title}:", *(f"  {line}" for line in lines)] if lines else []
 
 
 def _size(nbytes: float) -> str:
@@ -162,20 +163,26 @@ def _size(nbytes: float) -> str:
     return f"{nbytes:.1f} TiB"
 
 
-def explain() -> Explanation:
+def explain(*, since: Explanation | None = None, full: bool = False) -> Explanation:
     """What share of the work has been split so far, and what was gathered: where, how much and why.
 
     Work is counted in the multiply-adds of products, convolutions and attention, forward and backward.
-    Gathers are listed with the largest first.
+    Gathers are listed with the largest first. `since` takes an earlier result, and leaves out all that came before
+    it. With `full`, every line is shown, and not only the largest.
     """
+    if not isinstance(since, Explanation | None):
+        raise TypeError(f"`since` takes an earlier result of explain(), and was given a {type(since).__name__}.")
     session = Session.current
     if session is None:
         why_not = "this program was not started by `abreast run`, and no model has been spread over several GPUs"
         return Explanation(1, 0.0, (), (), f"Nothing was split: {why_not}.")
-    return explanation_of(session.tally, session.devices)
+    tally = session.tally if since is None else session.tally.since(since._counted)
+    return replace(
+        explanation_of(tally, session.devices, has_pace=since is None), _is_full=full, _counted=session.tally.counts()
+    )
 
 
-def explanation_of(tally: Tally, devices: Devices, steps: int = 0) -> Explanation:
+def explanation_of(tally: Tally, devices: Devices, steps: int = 0, *, has_pace: bool = True) -> Explanation:
     total = tally.split_work + tally.whole_total
     gathers = tuple(
         Gather(
@@ -204,7 +211,7 @@ def explanation_of(tally: Tally, devices: Devices, steps: int = 0) -> Explanatio
     parts = (tally.split_training, training), (tally.split_work - tally.split_training, total - training)
     of_training, of_evaluation = (split / each if each else None for split, each in parts)
     share = tally.split_work / total if total else 0.0
-    pace = tally.pace()
+    pace = tally.pace() if has_pace else Pace()  # which is that of the whole run
     advice = pace.advice or _advice_for_costliest(tally, total) or pace.last_advice
     closing = tuple(filter(None, [pace.text, advice and f"What would help most: {advice}"]))
     replayed = min(tally.replayed_work / (total or tally.called_work or 1), 1.0)
@@ -228,13 +235,5 @@ def _advice_for_costliest(tally: Tally, total: int) -> str:
             ((reason, _),) = reasons.most_common(1)
             line, why = next(place for place, _ in costs.most_common() if place[1].reason is reason)
             advice = _advice_for(reason, is_work=costs is tally.whole_work)
-            return f"{advice} See {_place(line, str(why.within or ''))}."
+            return advice and f"{advice} See {_place(line, str(why.within or ''))}."
     return ""
-
-
-def whole(tensor: Tensor) -> Tensor:
-    """A plain copy of a split tensor, through which gradients flow. A plain tensor is returned as it is.
-
-    For code that reads a tensor's memory itself, such as a C++ extension.
-    """
-    return whole_copy(tensor, Why("abreast.whole", Reason.ASKED)) if isinstance(tensor, WrapperTensor) else tensor

@@ -36,6 +36,7 @@ from abreast._split.stepped_weights import SteppedWeights
 from abreast._split.storage import Storage
 from abreast._split.tally import Tally
 from abreast._split.wrapper import as_subclass, data_property
+from abreast._torch import redispatching
 from abreast._torch.backward_calls import around_backward, on_behalf_of
 from abreast._torch.functions import around_apply
 
@@ -149,9 +150,9 @@ def cutting(entries: Mapping[Any, Callable[..., Any]], *, copies_wholes: bool) -
         wrapped(Tensor, data=lambda stock: data_property, as_subclass=lambda stock: as_subclass),
         handlers_between_operators(),
         whole_for_native_code(),
+        redispatching.handling(_torch.ENTRY_KEY_NAME, entries),
         _torch.intercepting(
             {
-                **entries,
                 **circular_padding(),
                 **ragged_handlers(),
                 **(mean_handlers() | range_handlers() if copies_wholes else {}),

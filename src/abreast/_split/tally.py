@@ -18,7 +18,7 @@ class Reason(Enum):
     OTHER_CUT = "its arguments are split in different ways"
     VIEW = "it reads a slice or view that cuts across the devices' rows"
     WRITES_WHOLE = "it writes into a whole tensor"
-    DRAWS = "only the lead can draw one device's dropout masks, since the devices are unlike"
+    DRAWS = "only the lead can make one device's random draws, since the devices are unlike"
     ALL_ROWS = "its kernel cannot draw dropout masks for some rows alone, so every device ran all rows"
     MASK = "the lead must know how many rows the mask selects on each device"
     INDEX = "the lead must know which rows the index names"
@@ -34,7 +34,10 @@ class Reason(Enum):
     ONE_ROW = "its input has a single row"
     ON_CPU = "its input is on the CPU, and only work on a GPU is spread"
     NO_WEIGHT = "no weight has met its inputs"
-    UNUSUAL_INPUT = "its input is sparse, traced, transformed, or of a tensor subclass that cannot be split"
+    TRACED = "it was traced, or was part of a vectorised gradient"
+    NOT_DENSE = "it has a sparse, nested or quantized tensor"
+    SUBCLASS = "it has a tensor subclass that cannot be split"
+    UNUSUAL_INPUT = "it has an argument of a kind that cannot be split"
     GATHERED_AT_ONCE = "its result was gathered when it was split"
     WHOLE_BEFORE = "backward gave it only whole tensors"
 
@@ -48,11 +51,9 @@ class Reason(Enum):
         return self in (Reason.MIXES_ROWS, Reason.OTHER_CUT, Reason.VIEW)
 
 
+# Only where the reason leaves no doubt of the cause. A single row, say, may be a batch or a time step.
 _ADVICE = {
-    Reason.NO_RULE: "If the operator is yours, give it one with abreast.rule. If not, keep its tensors small.",
-    Reason.MIXES_ROWS: "Mix small tensors there, such as embeddings or sums.",
-    Reason.OTHER_CUT: "Make them from one batch, or join the batches before the model.",
-    Reason.VIEW: "Slice the batch before the model, and not after.",
+    Reason.NO_RULE: "If the operator is yours, give it one with abreast.rule.",
     Reason.WRITES_WHOLE: "Use the operator's result, or make the buffer with new_zeros from a split tensor.",
     Reason.DRAWS: "Use cards of one kind.",
     Reason.ALL_ROWS: "Put nn.Dropout between single recurrent layers, and turn off cuDNN's attention.",
@@ -66,10 +67,8 @@ _ADVICE = {
     Reason.NOT_SENT: "Define it in a module that they can import.",
     Reason.ASKED: "Ask for smaller tensors, or less often.",
     Reason.GRADIENT: "Leave it, as it stands in for an all-reduce.",
-    Reason.ONE_ROW: "Use a batch with a row for each device, in place of accumulation.",
     Reason.ON_CPU: "Move the model and its input to a card.",
-    Reason.NO_WEIGHT: "Compute it from the model's results, or ahead of training.",
-    Reason.UNUSUAL_INPUT: "Give it a plain dense tensor, outside torch.func and tracing.",
+    Reason.NO_WEIGHT: "If one of them has a batch, give it to abreast.split.",
     Reason.GATHERED_AT_ONCE: "The gathers say where.",
     Reason.WHOLE_BEFORE: "See to what ran whole, or was gathered, before it.",
 }
@@ -110,6 +109,12 @@ class Tally:
         for name in _COUNTS:
             setattr(added, name, getattr(self, name) - getattr(earlier, name))
         return added
+
+    def counts(self) -> "Tally":
+        """Return a copy of the counts alone, which holds nothing of the session."""
+        copied = Tally()
+        copied.add(self)
+        return copied
 
     def add(self, other: "Tally") -> None:
         for name in _COUNTS:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
@@ -28,6 +29,7 @@ make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 MAKES_SUBCLASS = "_make_subclass"  # the static method by which most subclasses' constructors wrap a tensor
 no_torch_function: Any = _C._disabled_torch_function_impl
 without_subclass_functions: Callable[[], Any] = _C.DisableTorchFunctionSubclass
+without_python_dispatch: Callable[[], Any] = _C._DisableTorchDispatch  # for a kernel that reads no values
 data_property: Any = _C.TensorBase.data
 share_storage: Callable[[Tensor, Tensor], None] = torch._functionalize_unsafe_set  # the first takes the second's
 forbid_data_pointer: Callable[[Tensor], None] = _C._set_throw_on_mutable_data_ptr
@@ -40,8 +42,15 @@ address_of: Callable[[Tensor], int] = _C._data_address  # of its storage. Unlike
 _AUTOGRADS_VMAP = _C._parse_dispatch_key("VmapMode")  # by which it vectorises a Jacobian
 
 
+is_under_torch_func: Callable[[], bool] = _C._are_functorch_transforms_active  # false again beneath its last wrapper
+
+
+def outside_torch_func() -> Any:
+    return temporarily_clear_interpreter_stack() if is_under_torch_func() else nullcontext()
+
+
 def transforms_are_active() -> bool:
-    return bool(_C._are_functorch_transforms_active() or _C._dispatch_tls_is_dispatch_key_included(_AUTOGRADS_VMAP))
+    return bool(is_under_torch_func() or _C._dispatch_tls_is_dispatch_key_included(_AUTOGRADS_VMAP))
 
 
 def is_faking() -> bool:

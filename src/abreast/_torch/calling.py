@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from abreast._base import frames
 from abreast._base.patching import patched
 from abreast._torch import has_saved_tensor_hooks, transforms_are_active
 from abreast._torch.modes import default_device
@@ -37,12 +38,15 @@ def call_as_written(module: nn.Module) -> Callable[..., Any]:
     return module._call_impl
 
 
+def is_in_module_call() -> bool:
+    return any(frame.f_code is _STOCK_CALL.__code__ for frame in frames.stack())
+
+
 def never_compile_alone(function: Any) -> Any:
     """Keep Dynamo from compiling a function as a frame of its own. It still looks at what the function calls."""
-    frames = _C._dynamo.eval_frame
-    frames.set_code_exec_strategy(
-        function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-    )
+    eval_frame = _C._dynamo.eval_frame
+    strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
     return function
 
 

@@ -7,6 +7,7 @@ from abreast._ops.rules import (  # noqa: F401  (imported for the rules that the
     attention,
     batch_norm,
     grouped,
+    grouped_convolution,
     images,
     indexing,
     linear,

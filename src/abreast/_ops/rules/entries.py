@@ -9,6 +9,9 @@ from torch import Tensor, nn, strided
 from abreast import _torch
 from abreast._ops.operators import PRODUCTS, aten
 
+_LEAST_COMPUTED_WORK = 1 << 16  # multiply-adds, of a product that is cut though neither operand is a parameter
+_MUCH = 4  # times as long, or as large
+
 
 class WeightUse(NamedTuple):
     """A weight and an input."""
@@ -19,6 +22,7 @@ class WeightUse(NamedTuple):
     within: int | None = None  # the input's index, if it stands in a list
     along: Sequence[tuple[int, int]] = ()  # the position and axis of other arguments that have the input's rows
     sample_axes: tuple[int, ...] = ()  # to cut if there are fewer examples than devices, the best first
+    is_computed: bool = False  # no operand is a parameter, so one only stands for a weight
 
 
 class Entry(NamedTuple):
@@ -54,6 +58,11 @@ def _convolution(x: Tensor, weight: Tensor, *_: Any) -> WeightUse:
     return WeightUse(weight, 0, (0,) if x.dim() == weight.dim() else (), sample_axes=tuple(positions))
 
 
+def _any_convolution(x: Tensor, weight: Tensor, *_: Any) -> WeightUse:
+    """`torch.func` spells the others in this one, and so does their second derivative."""
+    return _convolution(x, weight)._replace(is_computed=not is_weight(weight))
+
+
 def _by_token(weight: Tensor, position: int, axes: tuple[int, ...], within: int | None = None) -> WeightUse:
     return WeightUse(weight, position, axes, within, sample_axes=axes)
 
@@ -72,16 +81,59 @@ def _product(left: Tensor, right: Tensor, first: int = 0) -> WeightUse | None:
         return _by_token(right, first, _leading(left))
     if is_weight(left):
         return WeightUse(left, first + 1, (*_leading(right, 2), right.dim() - 1) if right.dim() > 1 else ())
-    return None
+    return _computed_product(left, right, first)
+
+
+def _computed_product(left: Tensor, right: Tensor, first: int) -> WeightUse | None:
+    """Label a matrix product's axes as einsum would. The batch axes are matched from the right."""
+    if not (left.dim() and right.dim()) or left.is_nested or right.is_nested:
+        return None
+    left_labels = [*range(2 - left.dim(), 0), "m", "k"][-left.dim() :]
+    right_labels = [*range(2 - right.dim(), 0), "k", "n"][: right.dim()]
+    use = _computed([left, right], [left_labels, right_labels], summed={"k"})
+    return use and use._replace(position=first + use.position)
+
+
+def _computed(tensors: Sequence[Tensor], labels: Sequence[Sequence[Any]], summed: set[Any]) -> WeightUse | None:
+    """Guess which operand of a large product is the input. Another then stands for its weight.
+
+    It is one with an axis that is much longer than any of the others', or else the first of those with most axes.
+    Its axes that a much smaller weight lacks come first: that is likelier to serve a batch than to have one.
+    """
+    lengths = _lengths(tensors, labels)
+    if prod(lengths.values()) < _LEAST_COMPUTED_WORK or all(lengths[label] < 2 for label in summed):
+        return None
+
+    def likelihood(at: int) -> tuple[bool, int]:
+        others = max(max(each.shape, default=1) for index, each in enumerate(tensors) if index != at)
+        return any(lengths[label] > _MUCH * others for label in labels[at]), tensors[at].dim()
+
+    at, other, *_ = sorted(range(len(tensors)), key=likelihood, reverse=True)
+    x, weight = tensors[at], tensors[other]
+    axes = [axis for axis in _leading(x, 0) if labels[at][axis] not in summed and x.shape[axis] > 1]
+    if _MUCH * weight.numel() <= x.numel():
+        shared = {label for label, length in zip(labels[other], weight.shape, strict=True) if length > 1}
+        axes.sort(key=lambda axis: labels[at][axis] in shared)
+    return WeightUse(weight, at, tuple(axes), is_computed=True) if axes else None
+
+
+def _lengths(tensors: Sequence[Tensor], labels: Sequence[Sequence[Any]]) -> dict[Any, int]:
+    lengths: dict[Any, int] = {}
+    for tensor, own in zip(tensors, labels, strict=True):
+        for label, length in zip(own, tensor.shape, strict=True):
+            lengths[label] = max(length, lengths.get(label, 1))
+    return lengths
 
 
 def _product_work(y: Tensor, left: Tensor, *_: Any) -> int:
     return y.numel() * left.shape[-1]
 
 
-def _batched_product(left: Tensor, right: Tensor) -> WeightUse | None:
+def _batched_product(left: Tensor, right: Tensor, first: int = 0) -> WeightUse | None:
     """A cut along the first axis would divide the weight."""
-    return _by_token(right, 0, (1,)) if left.dim() == 3 and is_weight(right) else None
+    if left.dim() == 3 and is_weight(right):
+        return _by_token(right, first, (1,))
+    return _computed_product(left, right, first)
 
 
 def _grouped_product(left: Tensor, right: Tensor, *_: Any) -> WeightUse | None:
@@ -107,17 +159,29 @@ def _bags(
 def _einsum(equation: str, tensors: Sequence[Tensor]) -> WeightUse | None:
     weights = [tensor for tensor in tensors if is_weight(tensor)]
     inputs = [at for at, tensor in enumerate(tensors) if not is_weight(tensor)]
-    return _by_token(weights[0], 1, _leading(tensors[inputs[0]]), inputs[0]) if weights and inputs else None
+    if weights and inputs:
+        return _by_token(weights[0], 1, _leading(tensors[inputs[0]]), inputs[0])
+    if len(inputs) < 2 or (labels := _einsum_labels(equation, tensors)) is None:
+        return None
+    terms, arrow, result = equation.partition("->")
+    summed = {each for each in terms if each.isalpha() and (each not in result if arrow else terms.count(each) > 1)}
+    use = _computed(tensors, labels, summed)
+    return use and use._replace(position=1, within=use.position)
+
+
+def _einsum_labels(equation: str, tensors: Sequence[Tensor]) -> list[list[Any]] | None:
+    """Return each operand's labels, with numbers for an ellipsis, or None if the equation does not fit the operands."""
+    terms = [term.partition("...") for term in equation.replace(" ", "").partition("->")[0].split(",")]
+    labels = [
+        [*before, *range(len(before) + len(after) - tensor.dim(), 0), *after]
+        for (before, _, after), tensor in zip(terms, tensors, strict=False)
+    ]
+    return labels if list(map(len, labels)) == [tensor.dim() for tensor in tensors] else None
 
 
 def _einsum_work(y: Tensor, equation: str, tensors: Sequence[Tensor]) -> int:
-    lengths: dict[Any, int] = {}
-    for term, tensor in zip(equation.replace(" ", "").split("->")[0].split(","), tensors, strict=True):
-        before, _, after = term.partition("...")
-        labels = [*before, *range(len(before) + len(after) - tensor.dim(), 0), *after]
-        for label, length in zip(labels, tensor.shape, strict=True):
-            lengths[label] = max(length, lengths.get(label, 1))
-    return prod(lengths.values()) if len(tensors) > 1 else 0
+    labels = _einsum_labels(equation, tensors)
+    return prod(_lengths(tensors, labels).values()) if labels and len(tensors) > 1 else 0
 
 
 def _recurrent(x: Tensor, state: Any, weights: Sequence[Tensor], *options: Any) -> WeightUse:
@@ -155,11 +219,13 @@ ENTRIES: dict[Any, Entry] = {
         lambda _, left, right: _product(left, right, 1), lambda y, _, *pair: _product_work(y, *pair)
     ),
     aten.bmm.default: Entry(_batched_product, _product_work),
-    aten.mv.default: Entry(_nothing, _product_work),
+    aten.mv.default: Entry(lambda left, right: None if is_weight(left) else _product(left, right), _product_work),
     aten.addmv.default: Entry(_nothing, lambda y, _, *pair: _product_work(y, *pair)),
-    aten.convolution.default: Entry(_nothing, _any_convolution_work),
+    aten.convolution.default: Entry(_any_convolution, _any_convolution_work),
     aten._convolution.default: Entry(_convolution, _any_convolution_work),  # which a traced model calls
-    aten.baddbmm.default: Entry(_nothing, lambda y, _, *pair: _product_work(y, *pair)),
+    aten.baddbmm.default: Entry(
+        lambda _, left, right: _batched_product(left, right, 1), lambda y, _, *pair: _product_work(y, *pair)
+    ),
     aten._grouped_mm.default: Entry(_grouped_product, _grouped_work),
     aten._scaled_mm.default: Entry(_nothing, _product_work),
     aten._scaled_mm_v2.default: Entry(_nothing, _product_work),
@@ -187,7 +253,7 @@ for _op in PRODUCTS:
     WRITING_PRODUCTS[_op.dtype] = _op.dtype_out
 ADDING_PRODUCTS = {aten.addmm_.default: aten.addmm.default, aten.baddbmm_.default: aten.baddbmm.default}
 for _op in ADDING_PRODUCTS:
-    ENTRIES[_op] = ENTRIES[aten.baddbmm.default]
+    ENTRIES[_op] = Entry(_nothing, ENTRIES[aten.baddbmm.default].work)
 
 
 def _convolution_backward_work(_: Any, grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> int:

@@ -1,6 +1,6 @@
 """Random draws. They are one device's: the lead draws for the whole tensor, and deals out the rows.
 
-Dropout is too common for that, and has a plan of its own.
+Dropout is too common for that, and sampling reads too much, so for those each device draws as the lead would.
 """
 
 from collections.abc import Callable
@@ -10,9 +10,9 @@ from torch import Tensor
 
 from abreast._base.geometry import blank_like
 from abreast._ops.operators import Call, aten
-from abreast._ops.rules.notation import Table, composition_for, rule
+from abreast._ops.rules.notation import Axes, Table, composition_for, rule, rule_for, spelled
 
-# Operators whose rule holds only with one device's masks, with how to tell whether a call has any.
+# Operators whose rule holds only with one device's draws, with how to tell whether a call has any.
 DROPOUT: Table[Callable[[Call], Any]] = Table()
 
 _FILLS = [aten.bernoulli_.float, aten.normal_, aten.uniform_, aten.random_, aten.exponential_, aten.log_normal_]
@@ -37,6 +37,15 @@ def draw_like(call: Call) -> Any:
 rule([aten.bernoulli_.float, aten.native_dropout], "* -> *")
 DROPOUT.add(aten.bernoulli_.float, lambda call: True)
 DROPOUT.add(aten.native_dropout, lambda call: call.train is not False)
+
+
+@rule_for(aten.multinomial.default)
+def by_distribution(call: Call) -> Axes | None:
+    """The followers have no copy of a generator of the script's own."""
+    return spelled(call, "b -> b") if call.self.dim() == 2 and call.generator is None else None
+
+
+DROPOUT.add(aten.multinomial.default, lambda call: True)
 
 
 @composition_for(aten.native_dropout)

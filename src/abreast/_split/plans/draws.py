@@ -56,18 +56,21 @@ class AmongZeros(NamedTuple):
     cut: Cut
     operands: Mapping[Operand, int]  # those that have rows, and along which axis
     results: Sequence[int | None]  # the axis of each result's rows. The last serves all further results.
+    fill: int = 0  # for a kernel that refuses zeros
 
     def run(self, device: int, where: torch.device, kernel: Kernel, row: list[Any]) -> Any:
         row = list(row)
         for operand, axis in self.operands.items():
             operand.place.put(row, self._among_zeros(operand.place.get(row), operand, axis, device))
-        axes = [*self.results, *[self.results[-1]] * len(results := kernel(row))]
+        if isinstance(results := kernel(row), Tensor):
+            return self._own_rows(results, self.results[0], device)
+        axes = [*self.results, *[self.results[-1]] * len(results)]
         return tuple(self._own_rows(result, axis, device) for result, axis in zip(results, axes, strict=False))
 
     def _among_zeros(self, part: Tensor, operand: Operand, axis: int, device: int) -> Tensor:
         if not operand.stride[axis]:
             return part.narrow(axis, 0, 1).expand(operand.shape)
-        whole, (start, stop) = stand_in(part, operand, axis, self.cut.length, fill=0), self.cut.bounds[device:][:2]
+        whole, (start, stop) = stand_in(part, operand, axis, self.cut.length, self.fill), self.cut.bounds[device:][:2]
         if stop > start:
             distinct = without_repeats(operand.shape, operand.stride)
             stretches = whole.as_strided(distinct, whole.stride()).unflatten(axis, (self.cut.repeats, -1))

@@ -40,6 +40,7 @@ def dropout_plan(signature: Signature, call: Call, axes: Axes, choice: Choice, o
         choice.cut,
         {operand._replace(layout=None): axis for operand, axis in choice.axes.items()},
         [axis_of(term, choice.label) for term in axes.outputs],
+        fill=int(signature.operator.packet is aten.multinomial),
     )
     # A backward finds its place in the masks by the offset that its forward has kept.
     needs_none = isinstance(masks, SeekToRows) and signature.operator.name.endswith("_backward")
@@ -75,7 +76,7 @@ def _seeking(signature: Signature, call: Call, choice: Choice) -> SeekToRows | N
 
 
 class _FusedPlan:
-    """For attention and recurrent layers, whose kernels keep their masks to themselves."""
+    """For attention, recurrent layers and sampling, whose kernels keep their draws to themselves."""
 
     def __init__(self, signature: Signature, split: RowPlan, masks: Masks, otherwise: Plan) -> None:
         self._signature, self._split, self._masks, self._otherwise = signature, split, masks, otherwise

@@ -19,7 +19,7 @@ from abreast._ops.rules.reductions import HALF_PRECISION
 from abreast._split.layout import PerDevice
 from abreast._split.plans import ragged
 from abreast._split.plans.batch_norm import batch_norm_plan
-from abreast._split.plans.by_index import lookups
+from abreast._split.plans.by_index import boxes, lookups
 from abreast._split.plans.choice import choose
 from abreast._split.plans.dropout import dropout_plan
 from abreast._split.plans.masks import mask_plan
@@ -140,6 +140,8 @@ def _computing_plan(signature: Signature, call: Call, row: Sequence[Any]) -> Pla
         return WholePlan(signature, Reason.UNUSUAL_INPUT)
     if any(operand.layout is not None and operand.layout.session is not signature.session for operand in operands):
         return WholePlan(signature, Reason.OTHER_CUT)  # they come from models that were given different cards
+    if _reads_only_layouts(signature, call):
+        return functools.partial(_on_wrappers, operator)
     if operator.packet in _COPIES and operands[0].layout and isinstance(operands[0].layout.held_as, PerDevice):
         return functools.partial(_copy_each, operator)
     if operator.op is aten._to_copy.default and signature.home.type == "cuda" and _is_cpu(call.device):
@@ -187,6 +189,18 @@ def _is_cut_by_queries(call: Call) -> bool:
     return call.operator.packet in BY_QUERIES and is_in_sample(query) and query.split_layout.axis == 2
 
 
+def _reads_only_layouts(signature: Signature, call: Call) -> bool:
+    """Forward-mode differentiation asks for storages' sizes, and finds shapes on the meta device."""
+    if signature.operator.op is aten._to_copy.default:
+        return call.device is not None and call.device.type == "meta" != signature.home.type
+    return signature.operator.packet is aten._has_same_storage_numel
+
+
+def _on_wrappers(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    with _torch.without_python_dispatch():
+        return operator.kernel(*args, **kwargs)
+
+
 def _is_cpu(device: torch.device | None) -> bool:
     return device is not None and device.type == "cpu"
 
@@ -197,8 +211,9 @@ def _composed(signature: Signature, otherwise: Plan) -> Plan:
 
 def _by_values(signature: Signature, otherwise: Plan) -> Plan:
     """Where indices or lengths decide what each device needs."""
-    way = lookups.WAYS.find(signature.operator) or ragged.WAYS.find(signature.operator)
-    if way is None or signature.operator.has_out:
+    operator = signature.operator
+    way = lookups.WAYS.find(operator) or ragged.WAYS.find(operator) or boxes.WAYS.get(operator.name)
+    if way is None or operator.has_out:
         return otherwise
     return planning.way_plan(signature, way, otherwise)
 

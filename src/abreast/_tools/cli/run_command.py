@@ -32,8 +32,8 @@ def add_to(commands: Any) -> None:
         help="run a script on N devices",
         description="Run an unmodified one-device script on N devices. Its batch size is the global one.",
         usage="abreast run [-n N] [--one-process] [--simulate] [--same-dropout] [--fit] [--memory SIZE] [--shard]\n"
-        "                   [--replay WHEN] [--nnodes M --node-rank K --master HOST:PORT] [--torchrun]\n"
-        "                   (script.py | -m module) [args ...]",
+        "                   [--replay WHEN] [--nnodes M --node-rank K --master HOST:PORT] [--full-report]\n"
+        "                   [--torchrun] (script.py | -m module) [args ...]",
         allow_abbrev=False,
     )
     parser.add_argument(
@@ -49,6 +49,7 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--nnodes", type=int, metavar="M", help="how many machines run this same command")
     parser.add_argument("--node-rank", type=int, metavar="K", help="which of them this is, from 0")
     parser.add_argument("--master", metavar="HOST:PORT", help="node 0's address, and a free port there")
+    parser.add_argument("--full-report", action="store_true", help="list all that ran whole or was gathered")
     add_program_arguments(parser)
     parser.set_defaults(command=run)
 
@@ -75,6 +76,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _host(
+    options: argparse.Namespace,
     program: Program,
     surroundings: Callable[[Ending], AbstractContextManager["Session"]],
     if_out_of_memory: Callable[[], None] = lambda: None,
@@ -89,14 +91,14 @@ def _host(
         ):
             yield session
 
-    return host(program, watched, if_out_of_memory)
+    return host(program, watched, if_out_of_memory, full_report=options.full_report)
 
 
 def _in_one_process(options: argparse.Namespace, program: Program, fit: Fit | None) -> int:
     from abreast._run.without_followers import driving_every_card
 
     flags = {"simulate": options.simulate, "same_dropout": options.same_dropout, "replay": options.replay}
-    return _host(program, lambda ending: driving_every_card(options.n, **flags, fit=fit))
+    return _host(options, program, lambda ending: driving_every_card(options.n, **flags, fit=fit))
 
 
 def _without_nccl(options: argparse.Namespace, program: Program, fit: Fit | None, place: Place | None) -> int:
@@ -139,7 +141,7 @@ def _with_followers(options: argparse.Namespace, program: Program, fit: Fit | No
         crew = start_crew([devices], 0, cards)
     counts = (devices,) if meeting is None else meeting.counts
     job = Job(program, counts, cards, options.same_dropout, options.simulate, shard, fit, options.replay, budget)
-    return _host(program, functools.partial(lead.leading, job, crew, meeting), _out_of_memory_explainer(job))
+    return _host(options, program, functools.partial(lead.leading, job, crew, meeting), _out_of_memory_explainer(job))
 
 
 def _out_of_memory_explainer(job: Job) -> Callable[[], None]:

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
-from abreast._base.simulated import seeing_cards
 from abreast._tools.verify.record import Precision
 from abreast._torch.modes import OperatorMode
+from abreast._torch.virtual_cards import on_cards
 
 _PRODUCTS = r"^((add|b|badd|addb)?m[mv]|dot|linear|matmul|einsum)$"
 _CONVOLUTIONS = r"convolution|^conv(\dd|_transpose)|rnn|lstm|gru"
@@ -58,9 +58,7 @@ class RoundingNoise(OperatorMode):
             results = result if isinstance(result, tuple | list) else [result]
             for each in results if is_backward else results[:1]:  # the others are kept for backward
                 if type(each) is Tensor and each.is_floating_point() and _is_dense(each):
-                    precision = _precision(each, family)  # here a virtual card, which has no TF32, counts as the CPU
-                    with _torch.with_function_modes():
-                        seeing_cards(self._move)(each, precision)
+                    on_cards(self._move, each, _precision(each, family))  # a virtual card's precision is the CPU's
         return result
 
     def _move(self, result: Tensor, precision: Precision) -> None:
