@@ -34,11 +34,18 @@ from abreast._tools.verify.record import Kind, Record
 from abreast._tools.verify.runs import RunFailed
 from abreast._tools.verify.verification import Failure, verify
 
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+import stand_in
+
 RANKS = 2
 STEPS, REPLAYED_STEPS, TIMED_STEPS, SETTLING_STEPS = 5, 10, 16, 3
+STEPS_TO_SETTLE = 500
 MOST_SECONDS = 600  # for one run
 OBSERVER = Path(__file__).resolve().parent / "public/observer.py"
 ABREAST = ["-m", "abreast", "run", "-n", str(RANKS)]
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+TORCHRUN.append("--local-addr=127.0.0.1")
 VARIABLES = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONHASHSEED": "0"}
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
 OFFLINE |= {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
@@ -50,7 +57,8 @@ class Bench:
     def __init__(self, name: str, root: Path, *, replays: bool = False) -> None:
         self.script, self._root, self._folder = SCRIPTS[name], root, root / "runs" / name
         self._cwd = self._folder / "cwd"  # some scripts write to the folder above
-        self._steps, self._flags = (REPLAYED_STEPS, ["--replay", "always"]) if replays else (STEPS, [])
+        self._steps, flags = (REPLAYED_STEPS, ["--replay", "always"]) if replays else (STEPS, [])
+        self._abreast = [*ABREAST, *flags, *["--torchrun", "--simulate"] * self.script.is_for_torchrun]
         self._split: dict[str, Any] = {}
 
     def prepare(self) -> None:
@@ -63,10 +71,11 @@ class Bench:
             if not clone.exists():
                 source = f"https://github.com/{repository}"
                 subprocess.run(["git", "clone", "--filter=blob:none", "--no-checkout", source, clone], check=True)
-            for file in (self._words()[0], *self.script.imports):
-                content = subprocess.check_output(["git", "-C", clone, "show", f"{COMMITS[repository]}:{file}"])
-                (self._cwd / file).parent.mkdir(parents=True, exist_ok=True)
-                (self._cwd / file).write_bytes(content)
+            files = self._words()[0], *self.script.imports
+            archive = subprocess.check_output(["git", "-C", clone, "archive", COMMITS[repository], *files])
+            subprocess.run(["tar", "x"], input=archive, cwd=self._cwd, check=True)
+        for package in self.script.old_packages:
+            subprocess.run([sys.executable, "-m", "pip", "install", "--no-deps", "-t", self._cwd, package], check=True)
         inputs.reseed()
         self.script.make_inputs(self._cwd)
         done.touch()
@@ -79,6 +88,7 @@ class Bench:
         log, outs = self._folder / f"{title}.log", [self._folder / f"{title}.{rank}" for rank in range(len(ranks))]
         outs[0].unlink(missing_ok=True)
         common = os.environ | VARIABLES | {"HF_HOME": str(self._folder / "cache"), "YOLO_CONFIG_DIR": str(self._cwd)}
+        common |= {"TORCH_HOME": str(self._cwd), "GLOO_SOCKET_IFNAME": "lo"}
         with log.open("w") as output:
             options: Any = {"cwd": self._cwd, "stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
             commands = [[sys.executable, *launcher, OBSERVER, "--out", out, *words] for out in outs]
@@ -104,14 +114,16 @@ class Bench:
 
     def run(self, ranks: int, *, nudge: int = 0) -> list[Record]:
         words = ["--steps", str(self._steps), "--nudge", str(nudge), *self._words()]
+        is_for_torchrun = self.script.is_for_torchrun
         if ranks > 1:
-            record, self._split = self._observe("abreast", ABREAST + self._flags, words, [{CHECK_VARIABLE: "1"}])
+            record, self._split = self._observe("abreast", self._abreast, words, [{CHECK_VARIABLE: "1"}])
             return [record]
         # Plain Python's runs are kept until the command or a package changes.
         versions = sorted({f"{each.name} {each.version}" for each in importlib.metadata.distributions()})
         kept = self._folder / f"plain-{hashlib.sha256(repr((words, versions)).encode()).hexdigest()[:12]}"
         if not kept.exists():
-            kept.write_bytes(pickle.dumps(self._observe("plain", [], words, [{}])[0]))
+            launcher, words = (TORCHRUN, ["--simulate", *words]) if is_for_torchrun else ([], words)
+            kept.write_bytes(pickle.dumps(self._observe("plain", launcher, words, [{}])[0]))
         return [pickle.loads(kept.read_bytes())]
 
     def compare(self) -> dict[str, Any]:
@@ -130,9 +142,29 @@ class Bench:
 
     def replayed_share(self) -> float:
         words = ["--steps", str(TIMED_STEPS), *self._words()]
-        return self._observe("replayed", ABREAST + self._flags, words, [{}])[1]["replayed"]
+        return self._observe("replayed", self._abreast, words, [{}])[1]["replayed"]
+
+    def time_on_stand_in(self) -> dict[str, Any]:
+        """abreast runs on until replay has had its chance. Each figure is the median of some steps."""
+        environment = stand_in.environment(cards=RANKS) | {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(RANKS)))}
+
+        def steps(title: str, launcher: Sequence[str], count: int, ranks: Sequence[Mapping]) -> Any:
+            words = ["--steps", str(count), "--stand-in", *self._words(len(ranks))]
+            return self._observe(title, launcher, words, [environment | each for each in ranks])
+
+        try:
+            theirs, _ = steps("timed-ddp", [], 2 * TIMED_STEPS, rank_environments(RANKS))
+            ours, report = steps("timed-abreast", [*ABREAST, "--torchrun"], STEPS_TO_SETTLE, [{}])
+        except RunFailed as failed:
+            return {"report": failed.last_output}
+        windows = theirs[-TIMED_STEPS:], ours[SETTLING_STEPS:TIMED_STEPS], ours[-TIMED_STEPS:]
+        ddp, early, late = map(statistics.median, windows)
+        return {"ratio": late / ddp, "early": early / ddp, "ddp": ddp, "report": str(report)}
 
     def time(self, rounds: int) -> dict[str, Any]:
+        if self.script.is_for_torchrun:
+            return self.time_on_stand_in()
+
         def step_seconds(title: str, launcher: Sequence[str], words: Sequence[str], ranks: Sequence[Mapping]) -> float:
             words = ["--steps", str(TIMED_STEPS), "--time", *words]
             ends = self._observe(title, launcher, words, [KEEPING_FREED_MEMORY | each for each in ranks])
@@ -161,7 +193,9 @@ def _compared_cells(row: Mapping[str, Any]) -> list[str]:
 
 
 def _timed_cell(script: Script, timed: Mapping[str, Any]) -> str:
-    if script.ddp is None:
+    if "early" in timed:
+        return f"{timed['early']:.2f}, then {timed['ratio']:.2f} ({1000 * timed['ddp']:.0f} ms)"
+    if script.ddp is None and not script.is_for_torchrun:
         return "needs cards" if script.has_ddp_for_cards else "no DDP"
     return f"{timed['ratio']:.2f} ({1000 * timed['ddp']:.0f} ms)" if "ratio" in timed else "**fails**" * bool(timed)
 
@@ -210,7 +244,7 @@ def main() -> None:
     root = options.folder.resolve()
     (kept := root / "rows").mkdir(parents=True, exist_ok=True)
     for name in options.only:
-        if options.time and SCRIPTS[name].ddp is None:
+        if options.time and SCRIPTS[name].ddp is None and not SCRIPTS[name].is_for_torchrun:
             continue
         print(name, file=sys.stderr)
         bench = Bench(name, root, replays=options.replay)

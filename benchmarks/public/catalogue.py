@@ -7,14 +7,20 @@ from typing import NamedTuple
 from public import inputs
 
 COMMITS = {
+    "facebookresearch/detr": "29901c51d7fe8712168b8d0d64351170bc0f83e0",
+    "facebookresearch/DiT": "ed81ce2229091fd4ecc9a223645f95cf379d582b",
+    "facebookresearch/mae": "efb2a8062c206524e35e47d04501ed4f544c0ae8",
     "huggingface/diffusers": "58eb52c0803ea9af3abec60841c2a093bdf1f951",
     "huggingface/pytorch-image-models": "aa4b5850c1543fa488abf260f18390eda46cf85d",
     "karpathy/nanoGPT": "3adf61e154c3fe3fca428ad6bc3818b27a3b8291",
     "Lightning-AI/pytorch-lightning": "7f0c3436cd3f6ad3753125672024fc415cbcb414",
+    "microsoft/Swin-Transformer": "f82860bfb5225915aca09c3227159ee9e1df874d",
     "Project-MONAI/tutorials": "b3c6c998c931d78b61c4d32b37f962a987400f8a",
     "pyg-team/pytorch_geometric": "5c6461b2305ad068a6d61165b3c55852a11aaa41",
     "pytorch/examples": "77f55b912142e11fcfdf5b530231fb9c52f181e8",
+    "pytorch/vision": "v0.21.0",
     "vwxyzjn/cleanrl": "fe8d8a03c41a7ef5b523e2e354bd01c363e786bb",
+    "willisma/SiT": "947f95bd3a510e9af441d38c1e9f72e0eee873c5",
 }
 
 
@@ -33,7 +39,9 @@ class Script(NamedTuple):
     batch: int | None = None  # the global one, for `{batch}` in the command
     ddp: Ddp | None = None
     has_ddp_for_cards: bool = False  # a mode that does not run on the CPU
-    imports: tuple[str, ...] = ()  # the other files of the repository that it needs
+    imports: tuple[str, ...] = ()  # the other files and folders of the repository that it needs
+    is_for_torchrun: bool = False  # and for cards. It runs on virtual ones, and is timed on the stand-in.
+    old_packages: tuple[str, ...] = ()  # releases that it insists on, which are installed beside it
 
 
 _TRAINER = (
@@ -43,6 +51,7 @@ _TRAINER = (
 _STABLE_DIFFUSION = "--pretrained_model_name_or_path model --resolution 32 --train_batch_size {batch} --output_dir out"
 _ACCELERATE = Ddp(variables={"ACCELERATE_USE_CPU": "true"})
 _FABRIC = Ddp(variables={"LT_CLI_USED": "1", "LT_ACCELERATOR": "cpu", "LT_STRATEGY": "ddp", "LT_DEVICES": "2"})
+_LATENTS = "--data-path images/train --global-batch-size 4 --num-workers 0 --num-classes 4"
 
 SCRIPTS = {
     # `trl sft` and its like only start these modules in another process.
@@ -194,5 +203,62 @@ SCRIPTS = {
         "imagenet/main.py images --batch-size 4 --lr 0.0001 --workers 1",
         lambda folder: inputs.classified_images(folder / "images", 32, 256),
         has_ddp_for_cards=True,
+    ),
+    "dit": Script(
+        "DiT, `train.py`",
+        "facebookresearch/DiT",
+        f"train.py --model DiT-S/8 {_LATENTS}",
+        inputs.latent_images,
+        imports=("models.py", "diffusion"),
+        is_for_torchrun=True,
+    ),
+    "sit": Script(
+        "SiT, `train.py`",
+        "willisma/SiT",
+        f"train.py --model SiT-S/8 {_LATENTS}",
+        inputs.latent_images,
+        imports=("models.py", "download.py", "train_utils.py", "wandb_utils.py", "transport"),
+        is_for_torchrun=True,
+    ),
+    "detr": Script(
+        "DETR, `main.py`",
+        "facebookresearch/detr",
+        "main.py --coco_path coco --backbone resnet18 --enc_layers 2 --dec_layers 2 --dim_feedforward 256 "
+        "--batch_size {batch} --num_workers 0",
+        inputs.coco,
+        4,
+        imports=("engine.py", "datasets", "models", "util"),
+        is_for_torchrun=True,
+    ),
+    "mae": Script(
+        "MAE, `main_pretrain.py`",
+        "facebookresearch/mae",
+        "main_pretrain.py --model mae_vit_base_patch16 --data_path images --batch_size {batch} --num_workers 0",
+        lambda folder: inputs.classified_images(folder / "images", 4096, 32),
+        4,
+        imports=("engine_pretrain.py", "models_mae.py", "util"),
+        is_for_torchrun=True,
+        old_packages=("timm==0.3.2",),
+    ),
+    "swin": Script(
+        "Swin Transformer, `main.py`",
+        "microsoft/Swin-Transformer",
+        "main.py --cfg configs/swin/swin_tiny_patch4_window7_224.yaml --data-path images --batch-size {batch} "
+        "--disable_amp --opts DATA.NUM_WORKERS 0 TRAIN.AUTO_RESUME False",
+        lambda folder: inputs.classified_images(folder / "images", 4096, 32),
+        4,
+        imports=("config.py", "logger.py", "lr_scheduler.py", "optimizer.py", "utils.py", "configs", "data", "models"),
+        is_for_torchrun=True,
+        old_packages=("timm==0.4.12",),
+    ),
+    "torchvision": Script(
+        "torchvision, `classification/train.py`",
+        "pytorch/vision",
+        "references/classification/train.py --data-path images --model resnet18 --batch-size {batch} --workers 0 "
+        "--train-crop-size 64 --lr 0.001 --sync-bn --model-ema --mixup-alpha 0.2",
+        lambda folder: inputs.classified_images(folder / "images", 8192, 32),
+        8,
+        imports=("references/classification",),
+        is_for_torchrun=True,
     ),
 }

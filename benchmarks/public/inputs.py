@@ -150,3 +150,33 @@ def unconditional_unet(folder: Path) -> None:
     blocks = {"down_block_types": ("DownBlock2D", "AttnDownBlock2D"), "up_block_types": ("AttnUpBlock2D", "UpBlock2D")}
     UNet2DModel(sample_size=32, block_out_channels=(32, 64), layers_per_block=1, **blocks).save_config(folder / "model")
     images(folder / "images", 256, 32)
+
+
+def latent_images(folder: Path) -> None:
+    """With a small autoencoder, in a folder that has the name of the one which the scripts would download."""
+    from diffusers import AutoencoderKL
+
+    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
+    small = AutoencoderKL(block_out_channels=(8, 8, 16, 16), norm_num_groups=4, **blocks)
+    small.save_pretrained(folder / "stabilityai/sd-vae-ft-ema")
+    classified_images(folder / "images", 4096, 32)
+
+
+def coco(folder: Path) -> None:
+    """With random weights for a backbone, where torch's hub keeps those that it has downloaded."""
+    import torch
+    from torchvision.models import ResNet18_Weights, resnet18
+
+    for part, count in (("train", 2048), ("val", 8)):
+        images(folder / f"coco/{part}2017", count, 64)
+        pictures = [{"id": number, "file_name": f"{number}.jpg", "width": 64, "height": 64} for number in range(count)]
+        owners = [number for number in range(count) for _ in range(_random.integers(1, 4))]
+        things = [
+            {"id": at, "image_id": owner, "category_id": 1 + at % 3, "bbox": _random.uniform(16, 32, 4).tolist()}
+            for at, owner in enumerate(owners)
+        ]
+        annotations = [{**each, "area": each["bbox"][2] * each["bbox"][3], "iscrowd": 0} for each in things]
+        content = {"images": pictures, "annotations": annotations, "categories": [{"id": at} for at in (1, 2, 3)]}
+        _write(folder / f"coco/annotations/instances_{part}2017.json", json.dumps(content))
+    (downloads := folder / "hub/checkpoints").mkdir(parents=True)
+    torch.save(resnet18().state_dict(), downloads / Path(ResNet18_Weights.IMAGENET1K_V1.url).name)

@@ -5,17 +5,22 @@ DDP's ranks all start this file, which writes what it saw to `--out`.
 """
 
 import argparse
+import collections.abc
+import functools
 import gc
+import math
 import os
 import pickle
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -24,6 +29,7 @@ from abreast._base.patching import around, wrapped
 from abreast._replay import traced_calls
 from abreast._run.child import leave
 from abreast._run.execution import become_bare_python, execute
+from abreast._run.follower import virtual_card
 from abreast._split.explain import explain
 from abreast._split.session import Session
 from abreast._split.tally import Tally
@@ -32,6 +38,7 @@ from abreast._tools.verify.entropy import repeatable
 from abreast._tools.verify.rounding_noise import RoundingNoise
 from abreast._tools.verify.sketch import WHY
 from abreast._tools.verify.step_recorder import StepRecorder
+from abreast._torch.loaders import LoaderIterator
 from abreast._torch.modes import finish_importing
 
 
@@ -113,19 +120,66 @@ def time_steps(options: argparse.Namespace) -> None:
         run(options)
 
 
+def time_on_stand_in(options: argparse.Namespace) -> None:
+    """Note the host's time for each step, without loading, which only the cores decide."""
+    seconds: list[float] = []
+    started, loading = time.perf_counter(), 0.0
+
+    def load(stock: Callable[..., Any], iterator: Any) -> Any:
+        nonlocal loading
+        start = time.perf_counter()
+        batch = stock(iterator)
+        loading += time.perf_counter() - start
+        return batch
+
+    def after_step(*_: object) -> None:
+        nonlocal started, loading
+        seconds.append(time.perf_counter() - started - loading)
+        started, loading = time.perf_counter(), 0.0
+        if len(seconds) == options.steps:
+            hand_in((seconds, explain()), options.out)
+
+    # The stand-in moves no values, which DDP's comparison of the ranks' models needs.
+    DistributedDataParallel.__init__ = functools.partialmethod(DistributedDataParallel.__init__, init_sync=False)
+    with wrapped(LoaderIterator, __next__=around(load)), register_optimizer_step_post_hook(after_step):
+        run(options)
+
+
+def restore_old_names() -> None:
+    """Some repositories use names that torch and NumPy have since dropped."""
+    sys.modules["torch._six"] = SimpleNamespace(inf=math.inf, container_abcs=collections.abc)
+    np.float = float
+
+
+def on_virtual_card(stack: ExitStack) -> None:
+    """Under torchrun. C++ sees a virtual card's tensors on the CPU, so gloo must take the place of NCCL."""
+
+    def with_gloo(stock: Callable[..., None], /, backend: object = None, **options: Any) -> None:
+        stock("gloo", **options)
+
+    stack.enter_context(virtual_card())
+    stack.enter_context(wrapped(torch.distributed, init_process_group=around(with_gloo)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--nudge", type=int, default=0, help="move every sum by this many last bits")
     parser.add_argument("--time", action="store_true", help="note only when each step ends")
+    parser.add_argument("--stand-in", action="store_true", help="note only the host's time for each step")
+    parser.add_argument("--simulate", action="store_true", help="give plain Python a virtual GPU")
     add_program_arguments(parser)
     options = parser.parse_args()
     del sys.path[0]  # its files would shadow the script's
     finish_importing()
+    restore_old_names()
     traced_calls.FIRST_RECHECK_IN_TESTS = traced_calls.FIRST_RECHECK  # or one would take a fifth of these few steps
-    with repeatable(0):
-        (time_steps if options.time else record)(options)
+    with ExitStack() as stack:
+        if options.simulate:
+            on_virtual_card(stack)
+        stack.enter_context(repeatable(0))
+        (time_on_stand_in if options.stand_in else time_steps if options.time else record)(options)
 
 
 if __name__ == "__main__":

@@ -223,3 +223,28 @@ def test_a_mirror_is_freed_with_its_tensor():
         held = len(copies.records)
         del weight
         assert len(copies.records) == held - 1
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_an_attention_mask_travels_once_for_all_layers_and_again_when_it_is_written(trains):
+    layer, x = nn.Linear(8, 8).double(), torch.randn(4, 2, 16, 8).double()
+    masks = torch.rand(2, 4, 1, 16, 16) > 0.3
+
+    def attended(layers):
+        mask, y = masks[0].clone(), layer(x)
+        for values in masks:
+            mask.copy_(values)
+            for _ in range(layers):
+                y = nn.functional.scaled_dot_product_attention(y, y, y, mask)
+        return y, torch.autograd.grad(y.square().sum(), layer.weight) if trains else ()
+
+    sent = []
+    with torch.set_grad_enabled(trains):
+        expected = attended(3)
+        with leading() as session:
+            for layers in (1, 1, 3):
+                before = session.devices.mirrors.sent_bytes
+                actual = attended(layers)
+                sent.append(session.devices.mirrors.sent_bytes - before)
+            assert is_split(actual[0]) and sent[1] == sent[2] > 0
+            assert_same(actual, expected)

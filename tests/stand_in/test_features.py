@@ -173,3 +173,39 @@ def test_the_ddpm_fits_an_a10g(tmp_path, ranks, size, precision):
     assert "It will take" in outcome.errors
     if ranks > 1:
         assert_ran_in_step(outcome, ranks)
+
+
+def test_a_call_whose_kernel_waits_for_the_card_is_replayed_with_no_graph_and_no_warning(tmp_path):
+    source = """
+        import torch
+        from torch import nn
+
+        class Counts(nn.Linear):
+            def forward(self, x):
+                return super().forward(x) + torch.histc(self.bias, 4)  # which reads its range back
+
+        model = Counts(4, 4).cuda().requires_grad_(False)
+        for _ in range(5):
+            model(torch.ones(8, 4, device="cuda"))
+    """
+    outcome = run(tmp_path, source, "-n", 1, "--replay", "always")
+    assert "with no CUDA graph, since it has work for the host" in outcome.errors, outcome.errors
+    assert "synchronizing" not in outcome.errors
+
+
+def test_in_inference_the_extension_takes_attention_and_a_bias_that_is_added_in_place(tmp_path):
+    source = """
+        import json, torch
+        from torch import nn
+        from abreast._split import dispatch
+
+        layer, planned, plan_for = nn.Linear(64, 64).cuda(), [], dispatch.plan_for
+        with torch.no_grad():
+            x = layer(torch.ones(4, 2, 16, 64, device="cuda"))
+            for _ in range(3):
+                planned.clear()
+                dispatch.plan_for = lambda op, *call: planned.append(str(op)) or plan_for(op, *call)
+                nn.functional.scaled_dot_product_attention(x, x, x).add_(layer.bias)
+        print(json.dumps(planned))
+    """
+    assert run(tmp_path, source, "-n", 2).answer == []

@@ -24,7 +24,7 @@ from abreast._comm.card_start import start_cards
 from abreast._comm.devices import Devices, Pooling
 from abreast._comm.groups import Groups, padded
 from abreast._comm.instructions import Fault, Remote
-from abreast._comm.mirrors import Mirrors
+from abreast._comm.mirrors import Mirrors, Source
 from abreast._comm.parcels import pickled, with_memory
 from abreast._comm.recording import TransferRecorder, fits_reply
 from abreast._comm.stream import Exchange, Stream, enter
@@ -194,11 +194,13 @@ class Followers(Devices):
             self._refuse_forks()
             return self.mirrors.deal(rows)
 
-    def deal_once(self, whole: Tensor, how: Hashable, rows: Callable[[], Sequence[Tensor]]) -> Remote:
+    def deal_once(
+        self, whole: Tensor, how: Hashable, rows: Callable[[], Sequence[Tensor]], source: Source | None = None
+    ) -> Remote:
         """Likewise, but a mask that every layer reads travels only for the first."""
         with ORDER:
             self._refuse_forks()
-            return self.mirrors.deal_once(whole, how, rows)
+            return self.mirrors.deal_once(whole, how, rows, source)
 
     def roll_call(self) -> None:
         """Wait until the followers have caught up, and raise any error that they have met."""

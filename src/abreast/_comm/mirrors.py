@@ -9,7 +9,7 @@ A mirror is *entire* if it holds all of a storage, as a weight's does. Only thos
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -32,6 +32,13 @@ from abreast._ops.rules.entries import is_weight
 CHECK_VARIABLE = "ABREAST_CHECK_MIRRORS"
 MOST_INLINE_BYTES = 1 << 10  # below which sending costs less than watching
 _MOST_SOURCES = 8  # times the bytes of what is derived from them
+
+
+class Source(NamedTuple):
+    """What a tensor was made from. Those of one layout and type that were made from it in one way are equal."""
+
+    tensor: Tensor
+    way: Hashable
 
 
 class Mirrors:
@@ -174,21 +181,38 @@ class Mirrors:
         self._begin(remote, instruction, start, pieces[0])()
         return remote
 
-    def deal_once(self, whole: Tensor, how: Hashable, rows: Callable[[], Sequence[Tensor]]) -> Remote:
+    def deal_once(
+        self, whole: Tensor, how: Hashable, rows: Callable[[], Sequence[Tensor]], source: Source | None = None
+    ) -> Remote:
+        """Like `deal`, unless the followers have these rows of this tensor, or of one that was made as it was."""
         if _torch.plain_storage(whole) is None or is_lazy(whole):
             return self.deal(rows())
-        return self._rows_once(whole, how, lambda: self.rows_at_hand(whole, how) or self.deal(rows()))
+
+        def deal() -> Remote:
+            return self.rows_at_hand(whole, how) or self.deal(rows())
+
+        if source is None or TransferRecorder.current is not None or _torch.plain_storage(source.tensor) is None:
+            return self._rows_once(whole, how, deal)
+        made = how, source.way, Window.of(source.tensor), source.tensor.dtype
+        remote = self._rows_once(whole, made, deal, source.tensor)
+        if torch.is_grad_enabled():  # backward is given only the tensor itself
+            self.adopt_rows(whole, how, remote)
+        return remote
 
     def adopt_rows(self, whole: Tensor, how: Hashable, rows: Remote) -> None:
         """Say that the followers have their rows of this tensor already."""
         self._rows_once(whole, how, lambda: rows)
 
-    def _rows_once(self, whole: Tensor, how: Hashable, deal: Callable[[], Remote]) -> Remote:
+    def _rows_once(
+        self, whole: Tensor, how: Hashable, deal: Callable[[], Remote], source: Tensor | None = None
+    ) -> Remote:
+        """The rows last until `source` is written, or else `whole`."""
+        watched = whole if source is None else source
         now = self.are_checked and checksum(parcel_of(whole).memory)
         key = Window.of(whole), whole.dtype, how, self.are_checked
-        remote, then = copies.kept(self, whole, key, lambda: (deal(), now))
+        remote, then = copies.kept(self, watched, key, lambda: (deal(), now))
         if now != then:
-            copies.forget([whole])
+            copies.forget([watched])
             raise RuntimeError(f"{user_line()}: the followers' {code.STALE.format(list(whole.shape))}")
         return remote
 

@@ -7,11 +7,10 @@ inputs are *passing*. These and its results are flat stretches of memory.
 import functools
 import itertools
 import operator
-import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,7 +23,9 @@ from abreast._replay.links import Links
 from abreast._replay.program import Notes, Program, Slots, Unrecordable
 from abreast._replay.recorder import Recorder, memory_of
 from abreast._replay.samples import are_close, fill_with_pattern, samples_of
+from abreast._torch.virtual_cards import on_cards
 
+T = TypeVar("T")
 FORWARD, BACKWARD, TRIAL = range(3)  # the actions that have collectives. A trial runs both halves, for samples alone.
 GraphName = Sequence[int]  # a lane's number, and that of the buffers for the weights' gradients
 State = Sequence[int] | None  # of the card's generator, as the call began
@@ -167,16 +168,14 @@ class Replayer:
         is_reference: bool,
     ) -> list[Tensor]:
         """Run both halves. Their results must be those of the latest reference, unless they are to be the next."""
-        with self._noticing_waits(name):
-            slots, *results = self._run_forward(name, weights, passing, state)
+        slots, *results = self._noticing_waits(name, self._run_forward, weights, passing, state)
         samples = self._samples_of_forward(weights, results)
         if self.program.backward is not None:
             results = [torch.empty(length, dtype=dtype, device=device) for length, dtype, device in self._forms[1]]
             fill_with_pattern(results)
             for at in self._filled:  # or a step that is missing would go unnoticed
                 buffers.tensors[at].zero_()
-            with self._noticing_waits(name):
-                results = self._run_backward(name, weights, results, state, buffers, slots)
+            results = self._noticing_waits(name, self._run_backward, weights, results, state, buffers, slots)
             samples += self._samples_of_backward(buffers, results)
         if is_reference:
             self._samples = samples
@@ -193,15 +192,13 @@ class Replayer:
     def _samples_of_backward(self, buffers: Fixed, results: Sequence[Tensor]) -> list[Tensor]:
         return samples_of([*results, *(buffers.tensors[at] for at in self._filled)])
 
-    @contextmanager
-    def _noticing_waits(self, name: GraphName | None) -> Iterator[None]:
-        """A kernel that waits for its card would break a capture, and leave torch's allocator in doubt."""
+    def _noticing_waits(self, name: GraphName | None, run: Callable[..., T], /, *args: Any) -> T:
+        """Return `run(name, *args)`. A kernel that waits for its card would break a capture, and the allocator too."""
         if name is not None or self._home.type != "cuda":
-            yield
-            return
-        with warnings.catch_warnings(record=True, action="always") as caught, _torch.warning_of_waits():
-            yield
-        self._makes_host_wait |= any("called a synchronizing" in str(each.message) for each in caught or ())
+            return run(name, *args)
+        results: list[T] = []
+        self._makes_host_wait |= _torch.makes_host_wait(lambda: results.append(on_cards(run, name, *args)))
+        return results.pop()
 
     # CUDA graphs
 

@@ -20,7 +20,7 @@ from abreast._base.patching import patched
 from abreast._base.trees import tensors_in
 from abreast._comm import copies
 from abreast._comm.capture import Capture
-from abreast._ops.operators import Operator, operator_of
+from abreast._ops.operators import Operator, aten, operator_of
 from abreast._ops.rules.entries import (
     ADDING_PRODUCTS,
     ENTRIES,
@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from abreast._split.session import Session
 
 _LEAST_SAMPLE_ROWS = 2  # on each device
+_ATTENTION = aten.scaled_dot_product_attention.default
 
 # Given a call's weight, if it has one, and its arguments: the session that splits it, or None to leave it alone.
 SessionFor = Callable[[Tensor | None, Sequence[Any]], "Session | None"]
@@ -125,6 +126,8 @@ def _handler(session_for: SessionFor, operator: Operator, entry: Entry) -> Calla
             run: Callable[..., Any] = _recurrent if entry.is_recurrent else _plainly
             if operator.op in WITHIN_SAMPLES and any(map(is_in_sample, tensors_in(row))) and not is_traced():
                 run = WITHIN_SAMPLES[operator.op]
+            elif operator.op is _ATTENTION and len(row) > 3 and type(row[3]) is Tensor:
+                run = _masked
             session.thread.ran_all_rows = False
             result = run(session, operator, row, kwargs)
         if torch.jit.is_tracing():
@@ -148,6 +151,15 @@ def _handler(session_for: SessionFor, operator: Operator, entry: Entry) -> Calla
 
 def _plainly(session: "Session", operator: Operator, row: list[Any], kwargs: dict[str, Any]) -> Any:
     return operator.kernel(*row, **kwargs)
+
+
+def _masked(session: "Session", operator: Operator, row: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Torch converts and pads a mask anew in each layer. Knowing where it came from, its rows need travel only once."""
+    try:
+        session.thread.attention_mask = row[3]
+        return operator.kernel(*row, **kwargs)
+    finally:
+        session.thread.attention_mask = None
 
 
 def _recurrent(session: "Session", operator: Operator, row: list[Any], kwargs: dict[str, Any]) -> Any:

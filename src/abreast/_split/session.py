@@ -48,6 +48,7 @@ if TYPE_CHECKING:
 class _ThreadState(threading.local):
     ran_all_rows = False  # whether every device has run all rows of the call that this thread is handling
     recurrent_weights: Sequence[Tensor] = ()  # of the layer that this thread is running, before autocast
+    attention_mask: Tensor | None = None  # of the attention that this thread is running, as the script gave it
 
 
 class Session:

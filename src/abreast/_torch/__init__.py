@@ -379,12 +379,19 @@ def as_kernels_run() -> Any:
     return _C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS_SET)
 
 
-@contextmanager
-def warning_of_waits() -> Iterator[None]:
-    """Have every operator warn that makes the host wait for a card."""
+def makes_host_wait(call: Callable[[], object]) -> bool:
+    """Make the call, and return whether any of its operators has made the host wait for a card."""
+
+    def as_element(element: float) -> float:
+        call()
+        return element
+
     before = _C._cuda_get_sync_debug_mode()
-    try:
-        _C._cuda_set_sync_debug_mode(1)
-        yield
-    finally:
-        _C._cuda_set_sync_debug_mode(before)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        try:
+            _C._cuda_set_sync_debug_mode(1)
+            # An operator's own binding prints C++'s warnings. Within one of a tensor's methods they reach Python.
+            torch.zeros((), device="cpu").apply_(as_element)
+        finally:
+            _C._cuda_set_sync_debug_mode(before)
+    return any("called a synchronizing" in str(each.message) for each in caught or ())

@@ -274,6 +274,7 @@ class Recipe {
     Encoder& out = message.arguments;
     if (role.deal) {
       message.held.push_back(call(role.deal, py::cast(role.place.get(given))));
+      if (is_watched(role.place.get(given))) message.mirrored.push_back(role.place.get(given));
       return out.put(kAsHeld, number_of(message.held.back())), true;
     }
     out.put(role.tag);

@@ -8,6 +8,7 @@ from typing import Any
 from abreast._base.geometry import without_repeats
 from abreast._comm.foreign_kernels import foreign_kernel
 from abreast._comm.instructions import Remote
+from abreast._comm.mirrors import Source
 from abreast._ops.operators import OWN_NAMESPACES
 from abreast._split.layout import Element
 from abreast._split.plans.draws import Masks
@@ -73,11 +74,13 @@ class Instructor:
         is_small = prod(without_repeats(operand.shape, operand.stride)) <= _MOST_MIRRORED_FOR_ROWS
         if is_small or not operand.stride[axis] or operand.device.type == "meta":
             return whole, rows
-        followers, cut = self._followers, self._cut.cut
+        followers, cut, thread = self._followers, self._cut.cut, self._signature.session.thread
+        is_mask, kernel = operand.name in ("attn_bias", "attn_mask"), self._signature.operator.name
 
         def deal(tensor: Any) -> Remote:
             whole, others = values(tensor, why), range(1, followers.count)
-            return followers.deal_once(whole, (axis, cut), lambda: [rows(whole, device) for device in others])
+            source = Source(thread.attention_mask, kernel) if is_mask and thread.attention_mask is not None else None
+            return followers.deal_once(whole, (axis, cut), lambda: [rows(whole, device) for device in others], source)
 
         self.dealt.append((operand.place, deal))
         return deal, None

@@ -51,12 +51,6 @@ class RowRecipe(NamedTuple):
         is_safe = is_arithmetic(signature.operator, [each.dtype for each in signature.operands])
         return self._replace(names_line=is_large or not is_safe)
 
-    @property
-    def is_pure(self) -> bool:
-        """Whether the results follow from the arguments' values alone."""
-        keeps = self.kept or any(map(callable, self.results))
-        return self.cut is not None and not keeps and not self.fixed
-
 
 class ViewRecipe(NamedTuple):
     """The results are these views of the first argument's storage."""

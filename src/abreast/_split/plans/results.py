@@ -73,9 +73,10 @@ class Joiner:
         stride = packed(size, range(len(size), 0, -1)) if self._contiguous else sample.stride()
         axis = axis_of(terms[0], self._choice.label)
         has_rows = axis is not None and size[axis : axis + 1] == (self._rows,)
-        self.is_simple &= 0 not in size and (axis is not None or combine is None or sample.is_contiguous())
+        self.is_simple &= axis is not None or combine is None or sample.is_contiguous()
         if 0 in size:
             size = resized(size, axis, self._choice.cut.length) if axis is not None and has_rows else size
+            self.layouts.append(lambda results, remote: results[0].new_empty(size))
             self.keeps.append(None)
             return lambda results, origin, remotes: results[0].new_empty(size)
         if axis is None:

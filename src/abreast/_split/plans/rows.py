@@ -159,7 +159,7 @@ class RowPlan:
                 instructor.forgive()
             raise self._in_whole_terms(error, rows[0]) from None
         length = self._rows[0] or STAND_IN_ROWS if sample is None else STAND_IN_ROWS
-        wholes = [place.get(given) for place in self._read]
+        wholes = [] if is_in_place else [place.get(given) for place in self._read]
         joiner = Joiner(self._signature.session, choice, length, wholes, contiguous=is_small and self._keeps_state)
         outputs = [Held.SAME] if is_in_place else self._axes.outputs
         join = joiner.learn(results[0] if sample is None else sample, outputs, self._axes.combine)
