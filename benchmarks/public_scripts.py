@@ -48,7 +48,7 @@ TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=1", "--rdzv-backend
 TORCHRUN.append("--local-addr=127.0.0.1")
 VARIABLES = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONHASHSEED": "0"}
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
-OFFLINE |= {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
+OFFLINE |= {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "ENTITY": "none", "PROJECT": "none"}
 
 
 class Bench:

@@ -254,9 +254,9 @@ SCRIPTS = {
     "torchvision": Script(
         "torchvision, `classification/train.py`",
         "pytorch/vision",
-        "references/classification/train.py --data-path images --model resnet18 --batch-size {batch} --workers 0 "
-        "--train-crop-size 64 --lr 0.001 --sync-bn --model-ema --mixup-alpha 0.2",
-        lambda folder: inputs.classified_images(folder / "images", 8192, 32),
+        "references/classification/train.py --data-path images --model efficientnet_b0 --batch-size {batch} "
+        "--workers 0 --train-crop-size 64 --lr 0.001 --sync-bn --model-ema --mixup-alpha 0.2",
+        lambda folder: inputs.classified_images(folder / "images", 8192, 32, "abcdefgh"),
         8,
         imports=("references/classification",),
         is_for_torchrun=True,

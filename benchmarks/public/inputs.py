@@ -36,9 +36,9 @@ def images(folder: Path, count: int, size: int) -> None:
         coarse.resize((size, size)).save(folder / f"{number}.jpg")
 
 
-def classified_images(folder: Path, count: int, size: int) -> None:
-    for name in "abcd":
-        images(folder / "train" / name, count // 4, size)
+def classified_images(folder: Path, count: int, size: int, classes: str = "abcd") -> None:
+    for name in classes:
+        images(folder / "train" / name, count // len(classes), size)
         images(folder / "val" / name, 2, size)
 
 

@@ -7,10 +7,11 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from support import ON_CPU, run_command, write_script
 
 from abreast._run.job import Program
-from abreast._run.started_scripts import noticing_started_scripts, watching_started_scripts
+from abreast._run.started_scripts import noticing_spawned_ranks, noticing_started_scripts, watching_started_scripts
 from abreast._tools.cli import main
 
 
@@ -53,6 +54,12 @@ def test_a_script_that_leaves_training_to_another_is_told_once(
     with watching_started_scripts(starter, lambda: has_worked):
         assert [start(words), start(words)] == [0, 0]
     assert capsys.readouterr().err.count("use `abreast run train.py --lr 1`") == is_told
+
+
+def test_a_script_that_spawns_its_ranks_is_told_that_they_are_not_split(capsys):
+    with noticing_spawned_ranks():
+        torch.multiprocessing.spawn(print, nprocs=0)
+    assert "call their function directly" in capsys.readouterr().err
 
 
 def test_a_pool_can_still_be_given_a_function_that_starts_programs():

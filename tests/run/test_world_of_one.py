@@ -14,6 +14,7 @@ import torch.distributed as dist
 import torch.distributed.nn
 from support import ON_CPU, assert_same, leading, replaying, run_command, run_script, splitting, write_script
 from torch import nn
+from torch.distributed import _functional_collectives as functional
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
@@ -59,6 +60,7 @@ COLLECTIVES = {
     "scatter": lambda out, x: dist.scatter(out, [x]),
     "all_to_all_single": lambda out, x: dist.all_to_all_single(out, x),
     "in a new group": lambda out, x: dist.all_gather([out], x, dist.new_group([0], backend="gloo")),
+    "functional": lambda out, x: out.copy_(functional.all_reduce(x, "sum", dist.group.WORLD)),
     "by its future": lambda out, x: out.copy_(dist.all_reduce(x, async_op=True).get_future().wait()[0]),
 }
 

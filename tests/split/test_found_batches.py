@@ -162,7 +162,7 @@ def test_it_is_split_and_exact_and_gathers_nothing(name, session):
     with session():
         actual, report = trained(name)
     assert_same(actual, expected)
-    assert report.split_share > 0.9 and not report.gathers, report
+    assert report.split_share > 0.95 and not report.gathers, report
 
 
 @pytest.mark.slow

@@ -19,6 +19,9 @@ class RecentlyUsed(Generic[T]):
     def __len__(self) -> int:
         return len(self._values)
 
+    def values(self) -> list[T]:
+        return list(self._values.values())
+
     def find(self, key: Hashable) -> T | None:
         if (value := self._values.get(key)) is not None:
             self._values.move_to_end(key)

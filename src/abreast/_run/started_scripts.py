@@ -5,6 +5,7 @@ Any other program that starts a script with torch, before it has done any work i
 """
 
 import functools
+import importlib
 import os
 import re
 import shlex
@@ -18,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from abreast._base.frames import module_name, printable, user_line
-from abreast._base.patching import wrapped
+from abreast._base.patching import around, wrapped
 from abreast._base.words import tell
 from abreast._run.execution import become_bare_python, execute, exit_status
 from abreast._run.job import Program
@@ -89,6 +90,19 @@ def watching_started_scripts(program: Program, has_worked: Callable[[], bool]) -
     source = _source_of(program)
     may_start = _is_console_command(program) or (_STARTS.search(source) and not _TRAINS.search(source))
     return noticing_started_scripts(has_worked) if may_start else nullcontext()
+
+
+def noticing_spawned_ranks() -> AbstractContextManager[None]:
+    """Tell a script that starts its own ranks with `torch.multiprocessing.spawn` that those are not split."""
+
+    def start(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        tell(
+            f"{user_line()} starts processes of its own, which are not split. "
+            "If they do the training, call their function directly, as the only rank."
+        )
+        return stock(*args, **kwargs)
+
+    return wrapped(importlib.import_module("torch.multiprocessing.spawn"), start_processes=around(start))
 
 
 def execute_here(program: Program) -> None:

@@ -4,6 +4,7 @@ It then computes what it would under `torchrun --nproc-per-node 1`, and its tens
 are. Its process groups are torch's own, and know nothing of the followers.
 """
 
+import functools
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -38,6 +39,7 @@ def world_of_one() -> Iterator[None]:
         if not has_begun:
             has_begun = True
             stack.enter_context(distributed.answering_collectives(_answer))
+            stack.enter_context(distributed.answering_functional_collectives(functools.partial(on_cards, _copy_of)))
             stack.enter_context(distributed.ddp_without_reducer())
             _tell_of_global_batch()
 
@@ -81,6 +83,10 @@ def _answer(arguments: dict[str, Any]) -> list[torch.Tensor]:
     if first.startswith("output"):
         on_cards(_copy, outputs, _torch.tree_leaves(inputs))
     return outputs  # type: ignore[no-any-return]
+
+
+def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _copy(outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> None:

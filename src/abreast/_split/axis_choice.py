@@ -10,6 +10,7 @@ from abreast._base.caches import MOST_PLANS, RecentlyUsed
 
 # A gather of one byte for so many multiply-adds costs a card a few percent. Another axis may cost a whole step to try.
 _WORK_FOR_A_BYTE = 100_000
+_MOST_COMPUTED = 1024
 
 
 class Site:
@@ -53,7 +54,7 @@ class AxisChoices:
         # By id, since `swap_tensors` refuses what has a weak reference. One that is used again only inherits a choice.
         self._of_parameters: RecentlyUsed[dict[Hashable, Site]] = RecentlyUsed(MOST_PLANS)
         self._of_shapes: dict[Hashable, Site] = {}  # for weights that are computed anew in each step
-        self._of_computed: RecentlyUsed[Site] = RecentlyUsed(MOST_PLANS)  # for products that have no weight
+        self._of_computed: RecentlyUsed[Site] = RecentlyUsed(_MOST_COMPUTED)  # for products that have no weight
         self._to_review: set[Site] = set()
         self._reviewed_work = 0
         self.changes = 0  # how often a site has chosen another axis
@@ -89,6 +90,11 @@ class AxisChoices:
             if site.gathered_bytes and not torch.is_grad_enabled():
                 self._review(site, work=0)
         return site
+
+    @property
+    def cuts_computed(self) -> bool:
+        """Whether any product that has no weight has been cut, and to some use."""
+        return any(site.feeds_work for site in self._of_computed.values())
 
     def note_batch(self, site: Site) -> None:
         site.has_met_batch = self.has_met_batch = self._is_in_batch = True

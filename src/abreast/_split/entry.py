@@ -267,10 +267,10 @@ def _site_of(session: "Session", operator: Operator, weight_use: WeightUse, x: T
     weight, axes = weight_use.weight, weight_use.axes or weight_use.sample_axes
     if not weight_use.is_computed:
         return session.sites.at(operator.name, weight, axes)
-    if _torch.backward_id() >= 0 and not torch.is_grad_enabled():  # its forward has run whole
-        return None
 
     def is_models() -> bool:
+        if _torch.backward_id() >= 0 and not torch.is_grad_enabled():  # a whole gradient, as after a gather
+            return session.sites.cuts_computed
         return (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)) or calling.is_in_module_call()
 
     return session.sites.computed(operator.name, weight.shape, axes, is_models)

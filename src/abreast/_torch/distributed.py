@@ -1,6 +1,7 @@
 """The private torch APIs beneath a script's own process groups and DistributedDataParallel."""
 
 import functools
+import importlib
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed import c10d_logger, distributed_c10d
 from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel import DistributedDataParallel
@@ -72,12 +74,53 @@ def answering_collectives(answer: Callable[[dict[str, Any]], Any]) -> Iterator[N
         return (None, work, (args[0], work))[len(schema.returns)]
 
     with ExitStack() as stack:
-        for schema in torch._C._jit_get_all_schemas():
-            if schema.name.startswith("c10d::") and "ProcessGroup" in str(schema):
-                op = getattr(torch.ops.c10d, schema.name.removeprefix("c10d::")).default
+        for op, schema in _operators_of("c10d"):
+            if "ProcessGroup" in str(schema):
                 for key in _KEYS_OF_EVERY_CALL:
                     stack.enter_context(_torch.intercepting_also(op, functools.partial(handle, schema), key=key))
         yield
+
+
+class _AsAwaited(torch.autograd.Function):
+    """Wraps a result as torch's own operator does, which would have a split one gathered first."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor) -> Any:
+        from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+        return AsyncCollectiveTensor(result)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        return gradient
+
+
+@contextmanager
+def answering_functional_collectives(answer: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Give `answer(input)` for each result of a collective that returns new tensors, if a subclass is to see it."""
+
+    def handle(inputs: Any, *_: object) -> Any:
+        return _torch.tree_map_only(Tensor, answer, inputs)
+
+    importlib.import_module("torch.distributed._functional_collectives")  # which defines some of them
+    key = _KEYS_OF_EVERY_CALL[0]
+    with ExitStack() as stack:
+        for op, schema in _operators_of("_c10d_functional", "_c10d_functional_autograd"):
+            names = [each.name for each in schema.arguments]
+            if names[0].startswith("input") and "group_name" in names and not schema.is_mutable:
+                stack.enter_context(_torch.intercepting_also(op, handle, key=key))
+            elif schema.name.endswith("_wrap_tensor_autograd"):  # which torch 2.11 lacks
+                stack.enter_context(_torch.intercepting_also(op, _AsAwaited.apply, key=key))
+        wait = torch.ops._c10d_functional.wait_tensor.default
+        stack.enter_context(_torch.intercepting_also(wait, lambda result: result, key=key))
+        yield
+
+
+def _operators_of(*namespaces: str) -> Iterator[tuple[Any, Any]]:
+    for schema in torch._C._jit_get_all_schemas():
+        namespace, _, name = schema.name.partition("::")
+        if namespace in namespaces:
+            yield getattr(getattr(getattr(torch.ops, namespace), name), schema.overload_name or "default"), schema
 
 
 # DistributedDataParallel

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
+from abreast._base.trees import tensors_in
 from abreast._ops.costs.shapes import Made, results_of
 from abreast._ops.keys import key_of
 from abreast._ops.operators import ON_CARDS, PRODUCTS, Call, Operator, aten, operator_of
@@ -24,6 +25,8 @@ from abreast._torch import modes
 StandIn = Callable[[Call], Any]
 STAND_INS: Table[StandIn] = Table()
 
+# Most CPUs take 30 times as long for these as in float32, in which a card adds up their products too.
+_SLOW_IN_FLOAT16 = {each.default for each in (*PRODUCTS, aten.convolution, aten.convolution_backward)}
 _MOST_FORMS = 4096
 _forms: dict[Hashable, Any] = {}
 
@@ -53,6 +56,9 @@ def run_as_on_a_card(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
         return _run_stand_in(operator_of(op), args, kwargs)
     if op in ON_CARDS:
         return modes.in_operator_mode(_AsOnACard(), functools.partial(ON_CARDS[op], *args, **kwargs))
+    if op in _SLOW_IN_FLOAT16 and all(each.dtype is torch.float16 for each in tensors_in(args)):
+        results = _torch.kernel(op)(*_torch.tree_map_only(Tensor, wide, args), **kwargs)
+        return _torch.tree_map_only(Tensor, Tensor.half, results)
     return _torch.kernel(op)(*args, **kwargs)
 
 

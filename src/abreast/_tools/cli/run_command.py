@@ -18,7 +18,7 @@ from abreast._run.cluster import Place, place_of
 from abreast._run.execution import Ending, leave_own_folder
 from abreast._run.job import Job, Program
 from abreast._run.launch import place_devices, start_crew
-from abreast._run.started_scripts import watching_started_scripts
+from abreast._run.started_scripts import noticing_spawned_ranks, watching_started_scripts
 from abreast._split import extension
 from abreast._tools.cli.program_arguments import add_program_arguments, add_replay_argument, program_of
 
@@ -88,6 +88,7 @@ def _host(
         with (
             surroundings(ending) as session,
             watching_started_scripts(program, lambda: bool(session.tally.split_work or session.tally.whole_work)),
+            noticing_spawned_ranks(),
         ):
             yield session
 

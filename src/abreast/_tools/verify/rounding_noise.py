@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
+from abreast._base.simulated import Simulated
 from abreast._tools.verify.record import Precision
-from abreast._torch.modes import OperatorMode
+from abreast._torch.modes import OperatorMode, no_function_modes
 from abreast._torch.virtual_cards import on_cards
 
 _PRODUCTS = r"^((add|b|badd|addb)?m[mv]|dot|linear|matmul|einsum)$"
@@ -30,7 +31,8 @@ def _family(name: str) -> str | None:
 
 
 def _precision(result: Tensor, family: str | None) -> Precision:
-    if result.is_cuda and result.dtype is torch.float32 and family in (_PRODUCTS, _CONVOLUTIONS):
+    is_on_real_card = result.is_cuda and Simulated.current is None
+    if is_on_real_card and result.dtype is torch.float32 and family in (_PRODUCTS, _CONVOLUTIONS):
         backends: Any = torch.backends
         if (backends.cuda.matmul if family == _PRODUCTS else backends.cudnn.conv).fp32_precision == "tf32":
             return _TF32
@@ -48,7 +50,8 @@ class RoundingNoise(OperatorMode):
         self._generators: dict[torch.device, torch.Generator] = {}  # the script's must not advance
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
+        with no_function_modes():  # virtual cards would take one of autograd's own calls for the script's
+            result = op(*args, **(kwargs or {}))
         if not isinstance(op, _torch.OpOverload) or op.namespace != "aten" or os.getpid() != self._process:
             return result
         name, is_backward = op.overloadpacket.__name__, _torch.backward_id() >= 0
@@ -58,7 +61,7 @@ class RoundingNoise(OperatorMode):
             results = result if isinstance(result, tuple | list) else [result]
             for each in results if is_backward else results[:1]:  # the others are kept for backward
                 if type(each) is Tensor and each.is_floating_point() and _is_dense(each):
-                    on_cards(self._move, each, _precision(each, family))  # a virtual card's precision is the CPU's
+                    on_cards(self._move, each, _precision(each, family))
         return result
 
     def _move(self, result: Tensor, precision: Precision) -> None:
