@@ -40,7 +40,7 @@ import stand_in
 
 RANKS = 2
 STEPS, REPLAYED_STEPS, TIMED_STEPS, SETTLING_STEPS = 5, 10, 16, 3
-STEPS_TO_SETTLE = 500
+STEPS_TO_SETTLE = 1000
 MOST_SECONDS = 600  # for one run
 OBSERVER = Path(__file__).resolve().parent / "public/observer.py"
 ABREAST = ["-m", "abreast", "run", "-n", str(RANKS)]

@@ -244,7 +244,7 @@ SCRIPTS = {
         "Swin Transformer, `main.py`",
         "microsoft/Swin-Transformer",
         "main.py --cfg configs/swin/swin_tiny_patch4_window7_224.yaml --data-path images --batch-size {batch} "
-        "--disable_amp --opts DATA.NUM_WORKERS 0 TRAIN.AUTO_RESUME False",
+        "--disable_amp --opts DATA.NUM_WORKERS 0 TRAIN.AUTO_RESUME False AUG.AUTO_AUGMENT none",
         lambda folder: inputs.classified_images(folder / "images", 4096, 32),
         4,
         imports=("config.py", "logger.py", "lr_scheduler.py", "optimizer.py", "utils.py", "configs", "data", "models"),

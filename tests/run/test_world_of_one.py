@@ -14,7 +14,6 @@ import torch.distributed as dist
 import torch.distributed.nn
 from support import ON_CPU, assert_same, leading, replaying, run_command, run_script, splitting, write_script
 from torch import nn
-from torch.distributed import _functional_collectives as functional
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
@@ -49,6 +48,7 @@ def in_world_of_one(function):
         return function()
 
 
+FUNCTIONAL = torch.ops._c10d_functional
 COLLECTIVES = {
     "all_reduce": lambda out, x: dist.all_reduce(out.copy_(x), dist.ReduceOp.MAX),
     "broadcast": lambda out, x: dist.broadcast(out.copy_(x), 0),
@@ -60,7 +60,9 @@ COLLECTIVES = {
     "scatter": lambda out, x: dist.scatter(out, [x]),
     "all_to_all_single": lambda out, x: dist.all_to_all_single(out, x),
     "in a new group": lambda out, x: dist.all_gather([out], x, dist.new_group([0], backend="gloo")),
-    "functional": lambda out, x: out.copy_(functional.all_reduce(x, "sum", dist.group.WORLD)),
+    "as compiled": lambda out, x: out.copy_(
+        FUNCTIONAL.wait_tensor(FUNCTIONAL.all_reduce(x, "sum", dist.group.WORLD.group_name))
+    ),
     "by its future": lambda out, x: out.copy_(dist.all_reduce(x, async_op=True).get_future().wait()[0]),
 }
 

@@ -1,7 +1,6 @@
 """The private torch APIs beneath a script's own process groups and DistributedDataParallel."""
 
 import functools
-import importlib
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -81,36 +80,19 @@ def answering_collectives(answer: Callable[[dict[str, Any]], Any]) -> Iterator[N
         yield
 
 
-class _AsAwaited(torch.autograd.Function):
-    """Wraps a result as torch's own operator does, which would have a split one gathered first."""
-
-    @staticmethod
-    def forward(ctx: Any, result: Tensor) -> Any:
-        from torch.distributed._functional_collectives import AsyncCollectiveTensor
-
-        return AsyncCollectiveTensor(result)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Any) -> Any:
-        return gradient
-
-
 @contextmanager
 def answering_functional_collectives(answer: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Give `answer(input)` for each result of a collective that returns new tensors, if a subclass is to see it."""
+    """Give `answer(input)` for each result of the collectives that compiled graphs call, which make new tensors."""
 
     def handle(inputs: Any, *_: object) -> Any:
         return _torch.tree_map_only(Tensor, answer, inputs)
 
-    importlib.import_module("torch.distributed._functional_collectives")  # which defines some of them
     key = _KEYS_OF_EVERY_CALL[0]
     with ExitStack() as stack:
         for op, schema in _operators_of("_c10d_functional", "_c10d_functional_autograd"):
             names = [each.name for each in schema.arguments]
             if names[0].startswith("input") and "group_name" in names and not schema.is_mutable:
                 stack.enter_context(_torch.intercepting_also(op, handle, key=key))
-            elif schema.name.endswith("_wrap_tensor_autograd"):  # which torch 2.11 lacks
-                stack.enter_context(_torch.intercepting_also(op, _AsAwaited.apply, key=key))
         wait = torch.ops._c10d_functional.wait_tensor.default
         stack.enter_context(_torch.intercepting_also(wait, lambda result: result, key=key))
         yield
