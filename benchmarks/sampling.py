@@ -1,12 +1,13 @@
 """The host's time for sampling, beside plain Python, on the stand-in for CUDA. It needs a CUDA build of torch.
 
-Each contender is a process that samples again and again for some seconds, since replay has to earn its cost first. A
-figure is the least of its first calls, and then of its last. With --card it runs on real cards.
+The two take turns at one call each, until abreast has sampled for long enough that replay can earn its cost. A ratio is
+taken turn by turn, and is the median of the first turns or of the last. With --card it runs on real cards.
 """
 
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -22,7 +23,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import stand_in
 
 ROWS, PROMPT, STEPS = 16, 16, 32  # of each call
-_CALLS_COUNTED = 7
+_TURNS_COUNTED = 15
 
 
 def gpt2(*, samples: bool) -> Callable[[], object]:
@@ -68,18 +69,38 @@ def diffusion() -> Callable[[], object]:
 CASES = {"greedy": lambda: gpt2(samples=False), "sampled": lambda: gpt2(samples=True), "diffusion": diffusion}
 
 
-def time_calls(case: str, seconds: float) -> None:
-    """Print the milliseconds of a step, early and late, and what the last call split and replayed."""
-    call, times = CASES[case](), []
+def take_turns(case: str) -> None:
+    """For each line that is read, make one call. Print its milliseconds a step, and what was split and replayed."""
+    call = CASES[case]()
     call()
-    deadline = time.perf_counter() + seconds
-    while time.perf_counter() < deadline or len(times) < 2 * _CALLS_COUNTED:
+    for _ in sys.stdin:
         before, start = abreast.explain(), time.perf_counter()
         call()
-        times.append(1000 * (time.perf_counter() - start) / STEPS)
-    report = abreast.explain(since=before)
-    early, late = map(min, (times[:_CALLS_COUNTED], times[-_CALLS_COUNTED:]))
-    print(json.dumps({"early": early, "late": late, "split": report.split_share, "replayed": report.replayed_share}))
+        seconds, report = time.perf_counter() - start, abreast.explain(since=before)
+        print(json.dumps([1000 * seconds / STEPS, report.split_share, report.replayed_share]), flush=True)
+
+
+def print_row(case: str, options: argparse.Namespace) -> None:
+    environment = os.environ if options.card else stand_in.environment(cards=options.n)
+
+    def start(*launcher: str) -> subprocess.Popen[str]:
+        command = [sys.executable, *launcher, __file__, "--contend", case]
+        return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    def turn_of(contender: subprocess.Popen[str]) -> list[float]:
+        print(file=contender.stdin, flush=True)
+        return json.loads(contender.stdout.readline())
+
+    theirs, ours = [], []
+    with start() as plain, start("-m", "abreast", "run", f"-n={options.n}") as split:
+        while sum(ours) * STEPS < 1000 * options.seconds or len(ours) < 2 * _TURNS_COUNTED:
+            theirs.append(turn_of(plain)[0])
+            milliseconds, split_share, replayed_share = turn_of(split)
+            ours.append(milliseconds)
+    ratios = [own / other for own, other in zip(ours, theirs, strict=True)]
+    early, late = map(statistics.median, (ratios[:_TURNS_COUNTED], ratios[-_TURNS_COUNTED:]))
+    cells = f"{statistics.median(theirs):.1f} | {early:.2f} | {late:.2f} | {split_share:.0%} | {replayed_share:.0%}"
+    print(f"| {case} | {cells} |", flush=True)
 
 
 def main() -> None:
@@ -91,18 +112,10 @@ def main() -> None:
     parser.add_argument("--contend", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.contend:
-        return time_calls(*options.cases, options.seconds)
-    environment = os.environ if options.card else stand_in.environment(cards=options.n)
-
-    def contender(case: str, seconds: float, *launcher: str) -> dict[str, float]:
-        command = [sys.executable, *launcher, __file__, "--contend", f"--seconds={seconds}", case]
-        return json.loads(subprocess.check_output(command, env=environment))
-
-    print("| | Plain, ms a step | At first | Once settled | Split | Replayed |\n" + "|---" * 6 + "|")
+        return take_turns(*options.cases)
+    print("| | Plain, ms a step | At first | At the end | Split | Replayed |\n" + "|---" * 6 + "|")
     for case in options.cases:
-        before, ours = contender(case, 0), contender(case, options.seconds, "-m", "abreast", "run", f"-n={options.n}")
-        early, late = ours["early"] / before["late"], ours["late"] / (plain := contender(case, 0)["late"])
-        print(f"| {case} | {plain:.1f} | {early:.2f} | {late:.2f} | {ours['split']:.0%} | {ours['replayed']:.0%} |")
+        print_row(case, options)
 
 
 if __name__ == "__main__":

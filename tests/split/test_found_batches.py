@@ -142,6 +142,16 @@ def clipped_gradients_of_each_example():
     return model, loss
 
 
+@program
+def cut_by_hand_within_forward():
+    class Nearest(nn.Linear):
+        def forward(self, points):
+            return super().forward(abreast.split(points) @ torch.ones(4, 4))
+
+    model = Nearest(4, 4)
+    return model, lambda: model(torch.randn(7, 4)).square().mean()
+
+
 def trained(name, steps=4):
     """Also returns the report of the last step."""
     torch.manual_seed(0)
@@ -203,8 +213,12 @@ def test_generated_weights_are_split_in_inference_too():
 
 
 def test_a_large_product_outside_any_model_stays_ordinary():
+    class FilterBank(nn.Module):
+        def forward(self, spectrum):
+            return spectrum @ torch.randn(64, 64)
+
     with splitting():
-        assert type(torch.randn(512, 64) @ torch.randn(64, 64)) is torch.Tensor
+        assert type(FilterBank()(torch.randn(512, 64)) @ torch.randn(64, 64)) is torch.Tensor
 
 
 @pytest.mark.parametrize("trains", [True, False])

@@ -271,7 +271,7 @@ def _site_of(session: "Session", operator: Operator, weight_use: WeightUse, x: T
     def is_models() -> bool:
         if _torch.backward_id() >= 0 and not torch.is_grad_enabled():  # a whole gradient, as after a gather
             return session.sites.cuts_computed
-        return (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)) or calling.is_in_module_call()
+        return (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)) or calling.is_in_model_call()
 
     return session.sites.computed(operator.name, weight.shape, axes, is_models)
 

@@ -38,8 +38,10 @@ def call_as_written(module: nn.Module) -> Callable[..., Any]:
     return module._call_impl
 
 
-def is_in_module_call() -> bool:
-    return any(frame.f_code is _STOCK_CALL.__code__ for frame in frames.stack())
+def is_in_model_call() -> bool:
+    """Whether a module that has weights is being called. A transform, such as a spectrogram's, has none."""
+    modules = (frame.f_locals["self"] for frame in frames.stack() if frame.f_code is _STOCK_CALL.__code__)
+    return any(next(module.parameters(), None) is not None for module in modules)
 
 
 def never_compile_alone(function: Any) -> Any:
