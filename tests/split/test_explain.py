@@ -98,6 +98,8 @@ def test_a_cause_that_is_not_known_gets_the_fact_and_no_advice():
     with splitting():
         of_batch(torch.randn(128, 2)) + of_time(torch.randn(1, 64)).sum()
         assert str(abreast.explain()).endswith("of the work: its input has a single row")
+        torch.allclose(y := of_batch(torch.randn(128, 2)), y)
+        assert "aten.allclose" in str(abreast.explain()) and "abreast.rule" not in str(abreast.explain())
 
 
 def test_a_file_name_cannot_command_the_terminal():

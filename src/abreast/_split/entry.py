@@ -267,6 +267,8 @@ def _site_of(session: "Session", operator: Operator, weight_use: WeightUse, x: T
     weight, axes = weight_use.weight, weight_use.axes or weight_use.sample_axes
     if not weight_use.is_computed:
         return session.sites.at(operator.name, weight, axes)
+    if x.is_cpu and torch.cuda.is_initialized():  # the model is on the cards
+        return None
 
     def is_models() -> bool:
         if _torch.backward_id() >= 0 and not torch.is_grad_enabled():  # a whole gradient, as after a gather

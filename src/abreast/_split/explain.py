@@ -85,18 +85,18 @@ class Explanation:
         """Of what ran whole, and of what was gathered. The first row with each reason says what to do."""
         advised: set[Reason] = set()
 
-        def why(reason: Reason, *, is_work: bool) -> str:
-            is_new = reason not in advised
+        def why(reason: Reason, operator: str, *, is_work: bool) -> str:
+            if reason in advised or not (advice := _advice_for(reason, operator, is_work=is_work)):
+                return reason.value
             advised.add(reason)
-            advice = _advice_for(reason, is_work=is_work)
-            return f"{reason.value}. {advice}" if is_new and advice else reason.value
+            return f"{reason.value}. {advice}"
 
         whole = [
             (
                 _place(each.line, each.within),
                 each.operator,
                 f"{each.share:.0%} of the work" if each.share >= _WORTH_A_LINE else "under 1% of the work",
-                why(each.reason, is_work=True),
+                why(each.reason, each.operator, is_work=True),
             )
             for each in self._whole
             if each.share >= _WORTH_A_LINE or self._is_full
@@ -106,7 +106,7 @@ class Explanation:
                 _place(Line(each.file, each.line), each.within),
                 each.operator,
                 _amount(each, self._steps),
-                why(Reason(each.reason), is_work=False),
+                why(Reason(each.reason), each.operator, is_work=False),
             )
             for each in self.gathers
         ]
@@ -220,8 +220,10 @@ def explanation_of(tally: Tally, devices: Devices, steps: int = 0, *, has_pace: 
     return Explanation(devices.count, share, gathers, whole, headline, *shares, closing, steps, replayed, not_replayed)
 
 
-def _advice_for(reason: Reason, *, is_work: bool) -> str:
+def _advice_for(reason: Reason, operator: str, *, is_work: bool) -> str:
     """Work that leaves PyTorch's operators is someone's kernel, and not a value to be read."""
+    if reason is Reason.NO_RULE and operator.startswith("aten."):  # whose rules are ours to write
+        return ""
     return (Reason.NO_RULE if is_work and reason is Reason.LEAVES_TORCH else reason).advice
 
 
@@ -234,6 +236,6 @@ def _advice_for_costliest(tally: Tally, total: int) -> str:
         if reasons.total() and costs.total() >= least:
             ((reason, _),) = reasons.most_common(1)
             line, why = next(place for place, _ in costs.most_common() if place[1].reason is reason)
-            advice = _advice_for(reason, is_work=costs is tally.whole_work)
+            advice = _advice_for(reason, why.operator, is_work=costs is tally.whole_work)
             return advice and f"{advice} See {_place(line, str(why.within or ''))}."
     return ""
