@@ -1,6 +1,6 @@
 """The host's time for sampling, beside plain Python, on the stand-in for CUDA. It needs a CUDA build of torch.
 
-The two take turns at one call each, until abreast has sampled for long enough that replay can earn its cost. A ratio is
+The two take turns, until abreast has sampled for long enough that replay can earn its cost. A ratio is
 taken turn by turn, and is the median of the first turns or of the last. With --card it runs on real cards.
 """
 
@@ -23,7 +23,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import stand_in
 
 ROWS, PROMPT, STEPS = 16, 16, 32  # of each call
-_TURNS_COUNTED = 15
+_CALLS_IN_TURN, _TURNS_COUNTED = 8, 5  # the first calls of a turn find the followers asleep
 
 
 def gpt2(*, samples: bool) -> Callable[[], object]:
@@ -70,14 +70,16 @@ CASES = {"greedy": lambda: gpt2(samples=False), "sampled": lambda: gpt2(samples=
 
 
 def take_turns(case: str) -> None:
-    """For each line that is read, make one call. Print its milliseconds a step, and what was split and replayed."""
+    """For each line that is read, make some calls. Print the least milliseconds a step, and the work's shares."""
     call = CASES[case]()
-    call()
     for _ in sys.stdin:
-        before, start = abreast.explain(), time.perf_counter()
-        call()
-        seconds, report = time.perf_counter() - start, abreast.explain(since=before)
-        print(json.dumps([1000 * seconds / STEPS, report.split_share, report.replayed_share]), flush=True)
+        before, times = abreast.explain(), []
+        for _ in range(_CALLS_IN_TURN):
+            start = time.perf_counter()
+            call()
+            times.append(1000 * (time.perf_counter() - start) / STEPS)
+        report = abreast.explain(since=before)
+        print(json.dumps([min(times), report.split_share, report.replayed_share]), flush=True)
 
 
 def print_row(case: str, options: argparse.Namespace) -> None:
@@ -93,7 +95,7 @@ def print_row(case: str, options: argparse.Namespace) -> None:
 
     theirs, ours = [], []
     with start() as plain, start("-m", "abreast", "run", f"-n={options.n}") as split:
-        while sum(ours) * STEPS < 1000 * options.seconds or len(ours) < 2 * _TURNS_COUNTED:
+        while sum(ours) * STEPS * _CALLS_IN_TURN < 1000 * options.seconds or len(ours) < 2 * _TURNS_COUNTED:
             theirs.append(turn_of(plain)[0])
             milliseconds, split_share, replayed_share = turn_of(split)
             ours.append(milliseconds)

@@ -281,6 +281,17 @@ def test_split_moves_the_cut_of_a_split_tensor_with_no_gather():
         assert_same(sums, abreast.lead_only(layer)(x).cumsum(0))
 
 
+def test_split_keeps_a_subclass_and_its_attributes():
+    class Scan(torch.Tensor):
+        pass
+
+    scan = torch.randn(4, 3).as_subclass(Scan)
+    scan.spacing = 2
+    with splitting():
+        rows = abreast.split(scan)
+        assert is_split(rows) and isinstance(rows, Scan) and rows.spacing == 2
+
+
 def test_split_returns_its_argument_where_nothing_can_be_split():
     x, sparse = torch.randn(4, 1), torch.eye(4).to_sparse()
     assert abreast.split(x) is x

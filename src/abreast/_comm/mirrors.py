@@ -193,7 +193,7 @@ class Mirrors:
 
         if source is None or TransferRecorder.current is not None or _torch.plain_storage(source.tensor) is None:
             return self._rows_once(whole, how, deal)
-        made = how, source.way, Window.of(source.tensor), source.tensor.dtype
+        made = how, source.way, Window.of(source.tensor), source.tensor.dtype, is_lazy(source.tensor)
         remote = self._rows_once(whole, made, deal, source.tensor)
         if torch.is_grad_enabled():  # backward is given only the tensor itself
             self.adopt_rows(whole, how, remote)

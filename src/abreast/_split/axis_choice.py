@@ -87,7 +87,7 @@ class AxisChoices:
             site = self._of_computed.keep(key, Site(axes))
         if not site.settled:
             self._to_review.add(site)
-            if site.gathered_bytes and not torch.is_grad_enabled():
+            if site.gathered_bytes and not torch.is_grad_enabled() and _torch.backward_id() < 0:
                 self._review(site, work=0)
         return site
 
@@ -97,7 +97,7 @@ class AxisChoices:
         return any(site.feeds_work for site in self._of_computed.values())
 
     def note_batch(self, site: Site) -> None:
-        site.has_met_batch = self.has_met_batch = self._is_in_batch = True
+        site.has_met_batch = self._is_in_batch = True
 
     def within_sample(self, site: Site, shape: Sequence[int], axis: int, *, is_map: bool) -> Site | None:
         """For an input with too few examples. None if it is more likely something that a batch shares, like positions.

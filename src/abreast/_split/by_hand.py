@@ -30,14 +30,20 @@ def split(tensor: Tensor, dim: int = 0) -> Tensor:
         return tensor
     if is_split(tensor) and tensor.split_layout.axis == axis:  # type: ignore[attr-defined]
         return tensor
+    session.sites.has_met_batch |= length >= session.devices.count
     cut = Cut.even(length, session.devices.count, in_sample=axis > 0)
     with _torch.without_subclass_functions():
         copy: Tensor = (recut_both_ways if is_split(tensor) else cut_copy)(session, tensor, axis, cut)
-    return copy if isinstance(tensor, torch.nn.Parameter) else copy.as_subclass(type(tensor))
+    if type(tensor) not in (Tensor, SplitTensor, torch.nn.Parameter):
+        copy = copy.as_subclass(type(tensor))
+        vars(copy).update(vars(tensor))
+    return copy
 
 
 def _can_cut(session: Session, tensor: Tensor) -> bool:
     if session.devices.count == 1 or is_traced() or os.getpid() != session.process or not _torch.is_intercepting():
+        return False
+    if isinstance(tensor, WrapperTensor) and isinstance(tensor, torch.nn.Parameter):  # it is sharded
         return False
     is_plain = isinstance(tensor, WrapperTensor) or is_ordinary(tensor)
     is_usual = is_plain and (type(tensor) is torch.nn.Parameter or can_be_split(type(tensor)))

@@ -289,6 +289,7 @@ def is_traced() -> bool:
 
 
 def cut_at(session: "Session", site: Site, x: Tensor, axis: int) -> Tensor:
+    session.sites.has_met_batch |= x.shape[axis] >= session.devices.count
     if session.batches is not None and not (axis or x.requires_grad):
         with ORDER:
             if (rows := session.batches.as_split(x, site)) is not None:
