@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from stand_in.running import RUN, assert_ran_in_step, python
+from stand_in.running import RUN, assert_ran_in_step, python, run
 
 pytestmark = pytest.mark.stand_in
 BATCH_NORMS_OF_RESNET_50, MOST_OTHER_COLLECTIVES = 53, 16
@@ -102,3 +102,32 @@ def test_the_start_connects_what_large_tensors_need(job):
     ]
     large = {name for name, *_, nbytes in map(str.split, start) if int(nbytes) >= 1 << 22}
     assert {"all_reduce", "all_gather"} <= large and large & {"all_to_all", "send"}
+
+
+def test_a_script_for_torchrun_adds_no_collective_and_no_wait_of_its_own(tmp_path):
+    source = """
+        import json, torch, torch.distributed as dist, abreast
+        from torch import nn
+        from stand_in.counts import counting
+
+        def step_of(model, after=lambda loss: None):
+            for _ in range(4):
+                with counting() as counts:
+                    model.zero_grad()
+                    (loss := model(torch.zeros(8, 64, device="cuda")).square().mean()).backward()
+                    after(loss.detach())
+            return vars(counts)
+
+        def net():
+            return nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64)).cuda()
+
+        bare = step_of(net())
+        dist.init_process_group("nccl", device_id=torch.device("cuda", 0))
+        dist.barrier()
+        wrapped = nn.parallel.DistributedDataParallel(nn.SyncBatchNorm.convert_sync_batchnorm(net()), [0])
+        print(json.dumps([bare, step_of(wrapped, dist.all_reduce), abreast.explain().split_share]))
+    """
+    outcome = run(tmp_path, source, "-n", 2)
+    assert_ran_in_step(outcome, 2)
+    bare, wrapped, split_share = outcome.answer
+    assert wrapped == bare and split_share == 1
