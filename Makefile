@@ -30,7 +30,7 @@ test-slow: $(VENV)/dev
 test-stand-in: $(VENV)/dev
 	$(PYTEST) -m stand_in $(STAND_IN)
 
-# Liger's kernels run in Triton's interpreter, and those of bitsandbytes on its backend for the CPU.
+# Liger's kernels run in Triton's interpreter, and those of bitsandbytes and torchvision on the CPU.
 test-libraries: $(VENV)/libraries
 	TRITON_INTERPRET=1 $(PYTEST) -m libraries tests/split/kernels
 
