@@ -5,6 +5,7 @@ import torch
 from loops import Net, batch_norm_and_dropout, train
 from seeing import report_on
 from support import followers, own_followers, replaying
+from torch import nn
 
 from abreast._ops.operators import aten
 from abreast._replay import graphs, program, recorder
@@ -121,3 +122,13 @@ def test_a_cuda_graph_that_reads_stale_memory_is_dropped_for_its_program(monkeyp
     with own_followers(2, simulate=True) as devices, torch.device("cuda"):
         report = report_on(batch_norm_and_dropout, devices)
     assert report.replayed_share > 0.5 and "with no CUDA graph" in str(report)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_frozen_script_runs_split_as_it_is_written():
+    model, x = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU()).eval(), torch.randn(4, 3, 8, 8)
+    frozen, expected = torch.jit.freeze(torch.jit.script(model)), model(x)
+    with replaying() as session:
+        for _ in range(3):
+            torch.testing.assert_close(frozen(x), expected)
+    assert session.tally.split_work

@@ -109,7 +109,7 @@ class Replay:
 
     def _calls_of(self, module: nn.Module, when: When) -> ModuleCalls | None:
         modes: dict[Hashable, ModuleCalls | None] = self.calls_kept_with(module)
-        mode = module.training, torch.is_grad_enabled(), when
+        mode = getattr(module, "training", False), torch.is_grad_enabled(), when  # a frozen script has no such flag
         if mode not in modes:
             modes[mode] = None
             is_wrapper = isinstance(module, _WRAPPERS) or any(map(calling.is_compiled, module.modules()))
