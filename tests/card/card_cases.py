@@ -17,7 +17,6 @@ from torch.utils._pytree import tree_map_only
 
 import abreast
 from abreast._split.session import Session
-from abreast._split.tally import Tally
 
 sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("split/models", "replay")]
 
@@ -197,7 +196,7 @@ GROUPS = {
 def outcome_of(case):
     """Its results on the CPU, or its traceback, and how much work was split and replayed."""
     tally = Session.current and Session.current.tally
-    before = tally and tally.since(Tally())
+    before = tally and tally.counts()
     torch.manual_seed(0)
     try:
         results = tree_map_only(torch.Tensor, lambda each: abreast.whole(each.detach()).cpu(), case())

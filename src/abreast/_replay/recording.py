@@ -139,7 +139,7 @@ class Recording:
             stack.callback(self.weights.keep_mirrors, given.weights)
             stack.callback(self.weights.forget_written, given.weights)
             stack.callback(self.weights.snapshot(given.weights).restore)
-            stack.callback(tally.go_back_to, tally.since(Tally()))
+            stack.callback(tally.go_back_to, tally.counts())
             stack.enter_context(keeping_generators(self.weights.home))
             yield
 
@@ -242,7 +242,7 @@ class Recording:
         own = [Fixed(given.weights), [*made.own, *[recorder.cpu_state()] * self.cpu_draws], buffers.own, blank.own]
         self.replayers.tell("turn", own, [given.mirrors, made.remotes, buffers.remote, blank.remotes])
 
-        store, before = GradientStore(buffers, self.session), tally.since(Tally())
+        store, before = GradientStore(buffers, self.session), tally.counts()
         states = CardState.of(self.weights.home), recorder.cpu_state()
         wanted = sorted(set().union(*(self.outputs[at].inputs for at in seeded)))
         for place, at in enumerate(self.weights.trained):

@@ -190,7 +190,7 @@ class TracedCalls:
             tests, python = Fingerprinting(inputs, followers), Fingerprinting(inputs, followers)
             with tests.active():
                 list(map(bool, self.trace.tested(*(inputs[at] for at in self.trace.tested_inputs))))
-            before = tally.since(Tally())
+            before = tally.counts()
             with patched(self._session, batches=None), python.active():
                 result = call()
             try:

@@ -103,7 +103,7 @@ class _Reporter:
         if self._recordings != session.tally.first_recordings:
             self._recordings, self._counts = session.tally.first_recordings, []
         if not self._counts:
-            self._settled = session.tally.since(Tally())
+            self._settled = session.tally.counts()
         self._counts[1:] = [self._count()]
         first, now = self._counts[0], self._counts[-1]
         steps, seconds = now.steps - first.steps, (now.nanoseconds.total() - first.nanoseconds.total()) / 1e9

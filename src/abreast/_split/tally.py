@@ -104,7 +104,7 @@ class Tally:
         self.pace: Callable[[], Pace] = Pace
 
     def since(self, earlier: "Tally") -> "Tally":
-        """What has been counted after `earlier`. `since(Tally())` is a copy."""
+        """What has been counted after `earlier`."""
         added = copy.copy(self)
         for name in _COUNTS:
             setattr(added, name, getattr(self, name) - getattr(earlier, name))
